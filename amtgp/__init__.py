@@ -1,0 +1,1 @@
+"""The aligned multi-task Gaussian process."""

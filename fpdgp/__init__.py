@@ -1,0 +1,1 @@
+"""Transfer by fully probabilistic design."""
