@@ -4,9 +4,12 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from fpdgp.arrays import as_tensor
+from fpdgp.gaussian import add_diagonal
 
+DRAWS = 1024  # From a distribution that has no formula for what is needed.
 ROUNDING = 1e-5  # A variance this far below zero, relative to the largest, is rounding and not an error.
 
 
@@ -47,14 +50,18 @@ def read_answer(answer: Any, size: int) -> tuple[Tensor, Tensor]:
         if len(answer) != 2:
             raise ValueError(f"expected (mean, variance) or (mean, covariance); got a tuple of {len(answer)}")
         mean, spread = answer
-    elif hasattr(answer, "variance"):
+    elif isinstance(answer, Distribution) or hasattr(answer, "variance"):
         joint = getattr(answer, "distribution", answer)  # A BoTorch posterior wraps one.
-        mean, spread = answer.mean, getattr(joint, "covariance_matrix", answer.variance)
+        try:
+            mean = answer.mean
+            spread = joint.covariance_matrix if hasattr(joint, "covariance_matrix") else answer.variance
+        except NotImplementedError:
+            values = draws(answer)
+            mean, spread = values.mean(0), values.var(0)
+    elif (members := ensemble(answer, size)) is not None:
+        mean, spread = members.mean(0), members.T.cov().reshape(size, size)
     else:
-        mean, spread = _numbers(answer, "the answer"), 0.0
-        members = mean[..., 0] if mean.dim() == 3 and mean.shape[2] == 1 else mean
-        if members.dim() == 2 and len(members) > 1 and members.shape[1] == size:
-            mean, spread = members.mean(0), members.T.cov().reshape(size, size)
+        mean, spread = answer, 0.0
     mean, spread = _numbers(mean, "the mean"), _numbers(spread, "the variance")
     if not _is_vector(mean, size):
         raise ValueError(f"expected one value for each of {size} points; got shape {tuple(mean.shape)}")
@@ -65,6 +72,15 @@ def read_answer(answer: Any, size: int) -> tuple[Tensor, Tensor]:
             )
         spread = spread.reshape(-1).expand(size)
     return mean.reshape(size), spread.to(mean.device)
+
+
+def ensemble(answer: Any, size: int) -> Tensor | None:
+    """``members x size`` if ``answer`` is an array with the predictions of several members in its rows."""
+    if not isinstance(answer, list) and not hasattr(answer, "__array__"):
+        return None
+    members = _numbers(answer, "the answer")
+    several = members.shape[1:] in ((size,), (size, 1)) and len(members) > 1
+    return members.reshape(-1, size) if several else None
 
 
 def checked(belief: Belief, points: int, others: int) -> Belief:
@@ -83,14 +99,25 @@ def checked(belief: Belief, points: int, others: int) -> Belief:
     return Belief(mean, variance.clamp_min(0), covariance)
 
 
+def check_definite(covariance: Tensor, mean: Tensor) -> None:
+    """Refuse a square covariance that is not symmetric and positive semi-definite, to within rounding."""
+    covariance = covariance.detach()
+    slack = ROUNDING * covariance.trace() + ROUNDING**2 * mean.detach().square().max() + torch.finfo(mean.dtype).tiny
+    failed = torch.linalg.cholesky_ex(add_diagonal(covariance, slack)).info
+    if failed or (covariance - covariance.T).abs().max() > slack:
+        raise ValueError("its covariance is not symmetric and positive semi-definite")
+
+
+def draws(distribution: Distribution) -> Tensor:
+    """The same draws every time, leaving the global generators as they were."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return distribution.sample(torch.Size([DRAWS]))
+
+
 def _numbers(values: Any, name: str) -> Tensor:
     return values.double() if isinstance(values, Tensor) else as_tensor(values, name)
 
 
 def _is_vector(values: Tensor, size: int) -> bool:
     return values.shape in ((size,), (size, 1), (1, size)) or values.numel() == size == 1
-
-
-def nowhere(x: Tensor) -> Tensor:
-    """No points, of the dimension of ``x``: the ``others`` of a query that needs no covariance."""
-    return torch.empty_like(x[:0])

@@ -1,0 +1,133 @@
+"""A mixture of GPs, one for each link and setting of the hyperparameters, conditioned on the target's data."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fpdgp import gaussian
+from fpdgp.link import Link, link_covariance, link_mean, link_variance
+from fpdgp.panel import Panel, Sites
+
+LEAST_CHUNK = 256  # Points asked of a source at once, however many data there are.
+ROUNDING = 1e-11  # Of a posterior variance, in standard units.
+JOINT_CHUNK = 64  # Points whose covariance is computed together when many small batches are wanted.
+
+
+class Discrepancy(Protocol):
+    """The target's own GP δ in standard units, with a leading dimension for the components."""
+
+    def marginals(self, sites: Sites) -> tuple[Tensor, Tensor]:
+        """The mean and the variance; each broadcasts to ``components x points``."""
+        ...
+
+    def covariance(self, left: Sites, right: Sites) -> Tensor:
+        """``components x left x right``."""
+        ...
+
+
+class Data(NamedTuple):
+    """The target's standardised values, the sources at its inputs, and their covariances there."""
+
+    sites: Sites
+    joint: Tensor
+    y: Tensor
+
+    def take(self, rows: Tensor) -> "Data":
+        """Some of the points."""
+        return Data(self.sites.take(rows), self.joint[:, rows[:, None], rows], self.y[rows])
+
+
+class Prior(NamedTuple):
+    """The components before the data. ``noise`` holds variances: ``components x 1``, or one a datum."""
+
+    link: Link
+    discrepancy: Discrepancy
+    noise: Tensor
+
+    def marginals(self, sites: Sites) -> tuple[Tensor, Tensor]:
+        """The mean and the variance of f, ``components x points``."""
+        mean, variance = self.discrepancy.marginals(sites)
+        return mean + link_mean(self.link, sites.view), link_variance(self.link, variance, sites.view)
+
+    def covariance(self, left: Sites, right: Sites, joint: Tensor) -> Tensor:
+        """The covariance of f, ``components x left x right``."""
+        own = self.discrepancy.covariance(left, right)
+        variances = self.discrepancy.marginals(left)[1], self.discrepancy.marginals(right)[1]
+        return link_covariance(self.link, own, left.view, right.view, joint, variances)
+
+    def observe(self, data: Data) -> tuple[Tensor, Tensor]:
+        """The covariance of the data and their residual: the arguments of ``condition`` and ``log_evidence``."""
+        covariance = gaussian.add_diagonal(self.covariance(data.sites, data.sites, data.joint), self.noise)
+        mean = self.discrepancy.marginals(data.sites)[0] + link_mean(self.link, data.sites.view)
+        return covariance, data.y - mean
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The weighted components given the data. It answers in the caller's units, y = centre + scale · f."""
+
+    prior: Prior
+    weights: Tensor
+    conditioned: gaussian.Conditioned
+    data: Data
+    panel: Panel
+    centre: Tensor
+    scale: Tensor
+
+    @property
+    def noise(self) -> Tensor:
+        """The noise variance of each component, ``components x 1``."""
+        return self.prior.noise.mean(-1, keepdim=True) * self.scale.square()
+
+    @property
+    def rounding(self) -> Tensor:
+        """A variance that covers the rounding in ``joint``, for callers that factorise its covariance."""
+        return ROUNDING * self.scale.square()
+
+    def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each component's mean and variance of f, ``components x points``."""
+        parts = [self._update(*self.panel.ask(part, self.data.sites.x))[:2] for part in self._split(x)]
+        means, variances = (torch.cat(values, -1) for values in zip(*parts, strict=True))
+        return self.centre + self.scale * means, self.scale.square() * variances
+
+    def joint(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mixture's mean and covariance for each batch of ``x``, which is ``... x points x dimensions``."""
+        size = x.shape[-2]
+        means, covariances = [], []
+        for batches in x.reshape(x.shape[:-2].numel(), *x.shape[-2:]).split(max(1, JOINT_CHUNK // max(1, size))):
+            flat, count = batches.flatten(0, 1), len(batches)
+            mean, _, covariance = self.moments(flat, flat)
+            means.append(mean)
+            covariances.append(covariance.reshape(count, size, count, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1))
+        covariance = torch.cat(covariances).reshape(*x.shape[:-1], size)
+        return torch.cat(means).reshape(x.shape[:-1]), (covariance + covariance.mT) / 2
+
+    def moments(self, x: Tensor, others: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The mixture's mean and variance at ``x``, and its covariance with ``others``."""
+        known = self.data.sites.x
+        right, joint = self.panel.ask(others, known)
+        right_means, _, right_projection = self._update(right, joint)
+        weights = self.weights[:, None]
+        right_spread = weights * (right_means - self.weights @ right_means)
+        right_projection = (weights[..., None] * right_projection).flatten(0, 1)
+        parts = []
+        for part in self._split(x, len(others)):
+            left, joint = self.panel.ask(part, torch.cat([known, others]))
+            means, variances, projection = self._update(left, joint[..., : len(known)])
+            mean = self.weights @ means
+            covariance = torch.tensordot(self.weights, self.prior.covariance(left, right, joint[..., len(known) :]), 1)
+            covariance = covariance - projection.flatten(0, 1).T @ right_projection + (means - mean).T @ right_spread
+            parts.append((mean, self.weights @ (variances + (means - mean).square()), covariance))
+        mean, variance, covariance = (torch.cat(values) for values in zip(*parts, strict=True))
+        return self.centre + self.scale * mean, self.scale.square() * variance, self.scale.square() * covariance
+
+    def _update(self, sites: Sites, joint: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        means, variances = self.prior.marginals(sites)
+        projection = self.conditioned.project(self.prior.covariance(sites, self.data.sites, joint).mT)
+        variances = (variances - projection.square().sum(-2)).clamp_min(0)
+        return means + self.conditioned.shift(projection), variances, projection
+
+    def _split(self, x: Tensor, others: int = 0) -> tuple[Tensor, ...]:
+        return x.split(max(LEAST_CHUNK, gaussian.batch_size(len(self.weights) * (len(self.data.y) + others))))
