@@ -82,7 +82,7 @@ class FPDTransfer(gpytorch.Module):
         return getattr(self.model, "likelihood", None) if self.own_likelihood is None else self.own_likelihood
 
     def forward(self, x: Tensor) -> MultivariateNormal:
-        """The function at ``x``: a vector, or ``... x points x dimensions``. For ``"robust"``, the mixture's moments."""
+        """The mean and covariance of the function at ``x``: a vector, or ``... x points x dimensions``."""
         x = x.unsqueeze(-1) if x.dim() == 1 else x
         if x.shape[-1] != self.dimensions:
             raise ValueError(f"expected {self.dimensions} input column(s), with a row a point; got {tuple(x.shape)}")
