@@ -32,14 +32,27 @@ class LogNormal(NamedTuple):
         return math.log(value / self.median) / self.spread
 
 
+class Parts(NamedTuple):
+    """The priors of δ's two parts.
+
+    Attributes:
+        size: of δ's standard deviation.
+        odds: of the rough part's variance over the smooth part's.
+        rate: of how many times shorter the rough part's lengthscales are.
+    """
+
+    size: LogNormal
+    odds: LogNormal
+    rate: LogNormal
+
+
 # All in standard deviations of the inputs, the target and the sources.
 LENGTHSCALE = LogNormal(0.7, 1.2)  # The geometric mean over the inputs, divided by the root of their number.
 RELEVANCE = LogNormal(1.0, 0.7)  # Each input's lengthscale over that mean.
-SIZE_ALONE = LogNormal(1.1, 0.7)  # δ is the whole target.
-SIZE_WITH_SOURCE = LogNormal(0.2, 1.5)  # δ is what the sources leave.
 NOISE = LogNormal(0.12, 1.7)
-ROUGH_ODDS = LogNormal(0.2, 3.5)  # The variance of the rough part over that of the smooth part.
-ROUGH_RATE = LogNormal(1.7, 0.8)  # How many times shorter the rough part's lengthscales are.
+ALONE = Parts(LogNormal(1.1, 0.7), LogNormal(0.2, 3.5), LogNormal(1.7, 0.8))  # δ is the whole target.
+# δ is what the sources leave: less, and rougher, since it also holds the errors that they do not state.
+LEFT_OVER = Parts(LogNormal(0.3, 1.3), LogNormal(2.0, 2.5), LogNormal(10.0, 1.2))
 ERROR = LogNormal(0.8, 0.7)  # The factor on a source's own error.
 BEND = LogNormal(0.1, 2.0)  # The inverse lengthscale along a source's mean.
 
@@ -107,15 +120,15 @@ class Space(NamedTuple):
         lengths, noise, size, odds, rate, errors, bends = z.split(self._widths, -1)
         root, common = math.sqrt(len(self.spreads)), lengths.mean(-1, keepdim=True)
         lengths = self.spreads * root * LENGTHSCALE.value(root * common) * RELEVANCE.value(lengths - common)
-        variance = (SIZE_WITH_SOURCE if self.hypothesis.sources else SIZE_ALONE).value(size).square()
-        odds = ROUGH_ODDS.value(odds)
+        parts = LEFT_OVER if self.hypothesis.sources else ALONE
+        variance, odds = parts.size.value(size).square(), parts.odds.value(odds)
         bends = BEND.value(bends).square() * (not self.hypothesis.same)
         kernel = Kernel(
             rates=lengths.pow(-2),
             bends=self.hypothesis.place(bends, len(self.identities)),
             smooth=variance / (1 + odds),
             rough=variance * odds / (1 + odds),
-            sharpness=math.sqrt(3) * ROUGH_RATE.value(rate),
+            sharpness=math.sqrt(3) * parts.rate.value(rate),
         )
         link = self.hypothesis.link(self.identities, variance, ERROR.value(errors).square())
         return Prior(link, kernel, NOISE.value(noise).square() + NOISE_FLOOR)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fpdgp import gaussian
+from fpdgp.belief import Belief
 from fpdgp.link import Link, link_covariance, link_mean, link_variance
 from fpdgp.panel import Panel, Sites
 
@@ -54,7 +55,9 @@ class Prior(NamedTuple):
     def covariance(self, left: Sites, right: Sites, joint: Tensor) -> Tensor:
         """The covariance of f, ``components x left x right``."""
         own = self.discrepancy.covariance(left, right)
-        variances = self.discrepancy.marginals(left)[1], self.discrepancy.marginals(right)[1]
+        variances = own, own  # Unread unless a source borrows the correlations of δ; a user's kernel is slow to ask.
+        if left.view.loose.any():
+            variances = self.discrepancy.marginals(left)[1], self.discrepancy.marginals(right)[1]
         return link_covariance(self.link, own, left.view, right.view, joint, variances)
 
     def observe(self, data: Data) -> tuple[Tensor, Tensor]:
@@ -62,6 +65,16 @@ class Prior(NamedTuple):
         covariance = gaussian.add_diagonal(self.covariance(data.sites, data.sites, data.joint), self.noise)
         mean = self.discrepancy.marginals(data.sites)[0] + link_mean(self.link, data.sites.view)
         return covariance, data.y - mean
+
+
+class _Updated(NamedTuple):
+    """Some points given the data. ``joint`` holds the sources' covariances between them and other points."""
+
+    sites: Sites
+    joint: Tensor
+    means: Tensor
+    variances: Tensor
+    projection: Tensor
 
 
 @dataclass(frozen=True)
@@ -88,7 +101,7 @@ class Posterior:
 
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each component's mean and variance of f, ``components x points``."""
-        parts = [self._update(*self.panel.ask(part, self.data.sites.x))[:2] for part in self._split(x)]
+        parts = [self._update(part, x[:0])[2:4] for part in self._split(x)]
         means, variances = (torch.cat(values, -1) for values in zip(*parts, strict=True))
         return self.centre + self.scale * means, self.scale.square() * variances
 
@@ -104,30 +117,34 @@ class Posterior:
         covariance = torch.cat(covariances).reshape(*x.shape[:-1], size)
         return torch.cat(means).reshape(x.shape[:-1]), (covariance + covariance.mT) / 2
 
-    def moments(self, x: Tensor, others: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def moments(self, x: Tensor, others: Tensor) -> Belief:
         """The mixture's mean and variance at ``x``, and its covariance with ``others``."""
-        known = self.data.sites.x
-        right, joint = self.panel.ask(others, known)
-        right_means, _, right_projection = self._update(right, joint)
+        chunks = self._split(x, len(others))
+        shared = x is others and len(chunks) == 1
+        right = self._update(others, others if shared else others[:0])
         weights = self.weights[:, None]
-        right_spread = weights * (right_means - self.weights @ right_means)
-        right_projection = (weights[..., None] * right_projection).flatten(0, 1)
+        right_spread = weights * (right.means - self.weights @ right.means)
+        right_projection = (weights[..., None] * right.projection).flatten(0, 1)
         parts = []
-        for part in self._split(x, len(others)):
-            left, joint = self.panel.ask(part, torch.cat([known, others]))
-            means, variances, projection = self._update(left, joint[..., : len(known)])
+        for chunk in chunks:
+            sites, joint, means, variances, projection = right if shared else self._update(chunk, others)
             mean = self.weights @ means
-            covariance = torch.tensordot(self.weights, self.prior.covariance(left, right, joint[..., len(known) :]), 1)
+            covariance = torch.tensordot(self.weights, self.prior.covariance(sites, right.sites, joint), 1)
             covariance = covariance - projection.flatten(0, 1).T @ right_projection + (means - mean).T @ right_spread
             parts.append((mean, self.weights @ (variances + (means - mean).square()), covariance))
         mean, variance, covariance = (torch.cat(values) for values in zip(*parts, strict=True))
-        return self.centre + self.scale * mean, self.scale.square() * variance, self.scale.square() * covariance
+        return Belief(self.centre + self.scale * mean, self.scale.square() * variance, self.scale.square() * covariance)
 
-    def _update(self, sites: Sites, joint: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    belief = moments  # A posterior is a source.
+
+    def _update(self, x: Tensor, others: Tensor) -> _Updated:
+        known = self.data.sites
+        sites, joint = self.panel.ask(x, torch.cat([known.x, others]))
+        with_data, with_others = joint.tensor_split([len(known.x)], -1)
         means, variances = self.prior.marginals(sites)
-        projection = self.conditioned.project(self.prior.covariance(sites, self.data.sites, joint).mT)
+        projection = self.conditioned.project(self.prior.covariance(sites, known, with_data).mT)
         variances = (variances - projection.square().sum(-2)).clamp_min(0)
-        return means + self.conditioned.shift(projection), variances, projection
+        return _Updated(sites, with_others, means + self.conditioned.shift(projection), variances, projection)
 
     def _split(self, x: Tensor, others: int = 0) -> tuple[Tensor, ...]:
         return x.split(max(LEAST_CHUNK, gaussian.batch_size(len(self.weights) * (len(self.data.y) + others))))

@@ -1,6 +1,7 @@
 """The two transfer rules for a target whose kernel and noise are given. Each returns a posterior and its evidence."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,15 +19,17 @@ from fpdgp.targets import Law, Scaled, marginals
 # The grid over which robust transfer averages, with equal weights before the data.
 SIZES = (1.0, 0.7, 0.45, 0.3, 0.18, 0.1, 0.05, 0.02, 0.005)  # Of δ, as a share of the model's own prior.
 ERRORS = (0.5, 1.2)  # Factors on a source's own error, when its gain is free.
+ROUGHS = (0.0, 0.8)  # The share of δ's variance that has a short reach.
 NEGLIGIBLE = 1e-8  # A component with less weight is dropped.
 
 
 class Grid(NamedTuple):
-    """Components: their links, how much they keep of the model's mean and covariance, and their log priors."""
+    """Components: their links, their discrepancies as in ``Scaled``, and their log priors."""
 
     link: Link
     keeps: Tensor
     sizes: Tensor
+    roughs: Tensor
     log_priors: Tensor
 
 
@@ -43,7 +46,7 @@ def original(
     noise = torch.cat([noise.expand(len(y)), noise.mean().expand(len(values) - len(y))])
     panel, one = Panel.raw({}, x), x.new_ones(1, 1)
     data = Data(*panel.ask(x, x), values)
-    prior = Prior(Link(0 * one, 0 * one, one[:, :0]), Scaled(law, one, one), noise[None])
+    prior = Prior(Link(0 * one, 0 * one, one[:, :0]), Scaled(law, one, one, 0 * one), noise[None])
     conditioned = gaussian.condition(*prior.observe(data))
     return Posterior(prior, one[0], conditioned, data, panel, 0 * one[0], one[0]), conditioned.log_evidence()[0]
 
@@ -53,6 +56,8 @@ def robust(
 ) -> tuple[Posterior, Tensor]:
     """Average by the evidence over the hypotheses and a grid of links. One component is the model as it is."""
     extra = inputs if len(x) < FEW else inputs[:0]
+    if len(inputs):
+        sources = {**sources, **_smoothed(law, noise, sources, torch.cat([x, inputs]))}
     panel, sites, joint = Panel.standard(sources, x, extra)
     variance = marginals(law, torch.cat([x, extra]))[1]
     scale = variance.mean().sqrt() if len(variance) else x.new_ones(())
@@ -60,7 +65,7 @@ def robust(
     grids, heights = [], []
 
     def prior(grid: Grid) -> Prior:
-        discrepancy = Scaled(law, grid.keeps / scale, grid.sizes / scale.square())
+        discrepancy = Scaled(law, grid.keeps / scale, grid.sizes / scale.square(), grid.roughs)
         return Prior(grid.link, discrepancy, noise[None] / scale.square())
 
     def weigh(hypothesis: Hypothesis) -> float:
@@ -73,19 +78,27 @@ def robust(
         return heights[-1].logsumexp(0).item() - hypothesis.log_prior(len(identities))
 
     explore(weigh, identities, sites.view.means, data.y)
-    grid = take(
-        join(grids), ~(torch.cat(heights).softmax(0) < NEGLIGIBLE)
-    )  # All are kept if none factorises without jitter.
+    # If none factorises without jitter the weights are NaN, and all are kept.
+    grid = take(join(grids), ~(torch.cat(heights).softmax(0) < NEGLIGIBLE))
     conditioned = gaussian.condition(*prior(grid).observe(data))
     height = grid.log_priors + conditioned.log_evidence()
     evidence = height.logsumexp(0) - len(y) * scale.log()
     return Posterior(prior(grid), height.softmax(0), conditioned, data, panel, 0 * scale, scale), evidence
 
 
+def _smoothed(law: Law, noise: Tensor, sources: Mapping[str, Source], inputs: Tensor) -> dict[str, Posterior]:
+    """Each source as equation 18 passes it to a target without data: with what the target's kernel rules out removed.
+
+    ``inputs`` must include those of the data, or the data would judge a vaguer source than the one that predicts.
+    """
+    rule = partial(original, law, inputs[:0], noise[:0], noise.mean()[None])
+    return {f"{name!r}, smoothed": rule({name: source}, inputs)[0] for name, source in sources.items()}
+
+
 def _grid(hypothesis: Hypothesis, identities: Tensor) -> Grid:
-    sizes = identities.new_tensor(SIZES if hypothesis.sources else SIZES[:1])
-    errors = identities.new_tensor(ERRORS if hypothesis.sources and not hypothesis.same else [1.0])
-    sizes, errors = torch.cartesian_prod(sizes, errors).square().chunk(2, 1)
+    axes = (SIZES, (1.0,) if hypothesis.same else ERRORS, ROUGHS) if hypothesis.sources else ((1.0,), (1.0,), (0.0,))
+    sizes, errors, roughs = torch.cartesian_prod(*map(identities.new_tensor, axes)).chunk(3, 1)
+    sizes, errors = sizes.square(), errors.square()
     link = hypothesis.link(identities, sizes, errors.expand(-1, len(hypothesis.sources)))
     log_priors = hypothesis.log_prior(len(identities)) + torch.zeros_like(sizes[:, 0]).log_softmax(0)
-    return Grid(link, torch.full_like(sizes, not hypothesis.same), sizes, log_priors)
+    return Grid(link, torch.full_like(sizes, not hypothesis.same), sizes, roughs, log_priors)

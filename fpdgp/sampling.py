@@ -1,12 +1,14 @@
 """Weighted draws from a posterior of few dimensions, and its evidence. The prior is always a standard normal."""
 
+__lazy_modules__ = ["scipy.optimize"]
+
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import scipy.optimize
 import torch
+from scipy.optimize import Bounds, minimize
 from torch import Tensor
 
 from fpdgp import gaussian
@@ -106,12 +108,12 @@ def _climb(log_likelihood: LogLikelihood, start: Tensor) -> Tensor:
         height, slope = _slope(log_likelihood, start.new_tensor(flat)[None])
         return -height.item() / scale if height.isfinite() else worst, -slope[0].cpu().numpy() / scale
 
-    found = scipy.optimize.minimize(
+    found = minimize(
         loss,
         start.cpu().numpy(),
         jac=True,
         method="L-BFGS-B",
-        bounds=scipy.optimize.Bounds(-BOUND, BOUND),
+        bounds=Bounds(-BOUND, BOUND),
         options={"maxfun": EVALUATIONS, "ftol": TOLERANCE},
     )
     return start.new_tensor(found.x)

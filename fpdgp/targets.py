@@ -13,13 +13,25 @@ from fpdgp.panel import Sites
 
 type Law = Callable[[Tensor], MultivariateNormal]
 
+ROUGH_POWER = 12  # Of squared correlations. A squared exponential's lengthscale shrinks to a fifth.
+FAINT = 1e-4  # Squared correlations are cut here, because arithmetic on subnormal numbers is slow.
+
 
 class Scaled(NamedTuple):
-    """The user's GP as a discrepancy: component c has ``keeps[c]`` of its mean and ``sizes[c]`` of its covariance."""
+    """The user's GP as a discrepancy. Each tensor is ``components x 1``.
+
+    Attributes:
+        law: the GP.
+        keeps: the factor on its mean.
+        sizes: the factor on its covariance.
+        roughs: the share of that covariance whose correlations are raised to a power. This gives any kernel a
+            part of short reach, for errors of a source that are rougher than the target, such as a forest's steps.
+    """
 
     law: Law
     keeps: Tensor
     sizes: Tensor
+    roughs: Tensor
 
     def marginals(self, sites: Sites) -> tuple[Tensor, Tensor]:
         """The mean and the variance, ``components x points``."""
@@ -35,7 +47,15 @@ class Scaled(NamedTuple):
             block = self.law(left.x).lazy_covariance_matrix
         else:
             block = self.law(torch.cat([left.x, right.x])).lazy_covariance_matrix[:size, size:]
-        return self.sizes[..., None] * block.to_dense().double()
+        block = block.to_dense().double()
+        if not self.roughs.any():
+            return self.sizes[..., None] * block
+        variances = [block.diagonal()] * 2 if left is right else [marginals(self.law, s.x)[1] for s in (left, right)]
+        squares = block.square() / torch.outer(*variances).clamp_min(torch.finfo(block.dtype).eps ** 4)
+        rough = block * squares.clamp(FAINT, 1) ** ROUGH_POWER
+        return torch.tensordot(
+            self.sizes * torch.cat([1 - self.roughs, self.roughs], 1), torch.stack([block, rough]), 1
+        )
 
 
 def marginals(law: Law, x: Tensor) -> tuple[Tensor, Tensor]:
