@@ -1,0 +1,1 @@
+"""Data in: from what users hold to ragged series in standard units."""

@@ -1,0 +1,104 @@
+"""Warps in ``fit``: flows of a drift that is a spline through its inducing values."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from amtgp.kernels.spline import Spline, Taps
+from amtgp.warps.flow import trajectory
+from amtgp.warps.table import WarpTable, locate
+from fpdgp.gaussian import root
+
+REACH = 1.6  # Of the knots and the outermost inducing points; the data lie within 1.
+KNOTS = 97
+INNER = (1.1, 32)  # The reach and the number of the evenly spaced inducing points.
+OUTER = (1.3, REACH)
+STEPS = 2  # Of RK4. Fixed, so that a warp does not depend on the others in its batch.
+CORRECTIONS = 2  # Of a drift that should carry given times to given targets.
+
+
+def inducing_points(like: Tensor) -> Tensor:
+    """Where the drift's values are inferred."""
+    reach, count = INNER
+    outer = like.new_tensor(OUTER)
+    return torch.cat([-outer.flip(0), torch.linspace(-reach, reach, count, dtype=like.dtype).to(like), outer])
+
+
+def knots(like: Tensor) -> Tensor:
+    """Where warps are tabulated."""
+    return torch.linspace(-REACH, REACH, KNOTS, dtype=like.dtype).to(like)
+
+
+class Flows(NamedTuple):
+    """Warps, and where each knot was on the way: ``(STEPS + 1) x ... x knots``."""
+
+    table: WarpTable
+    path: Tensor
+
+
+class Drift:
+    """The prior of the inducing values u, and the warps that they give. Without a covariance nothing is warped."""
+
+    def __init__(self, covariance: Tensor | None, like: Tensor) -> None:
+        self.spline, self.knots = Spline(inducing_points(like)), knots(like)
+        self.root = like.new_zeros(len(self.spline), 0) if covariance is None else root(covariance)
+        self.basis = self.spline.basis(self.knots)
+
+    @property
+    def size(self) -> int:
+        """The number of free values."""
+        return self.root.shape[1]
+
+    def whiten(self, u: Tensor) -> Tensor:
+        """v, with u = root @ v. Its prior is a standard normal."""
+        return u @ self._inverse_root.T
+
+    def flows(self, u: Tensor) -> Flows:
+        """The warps of ``... x inducing`` values."""
+        drift = u @ self.basis.T
+        if not self.size:
+            return Flows(WarpTable(self.knots, self.knots + drift), drift)
+        path = trajectory(self.knots, drift.unsqueeze(-2), steps=STEPS).values
+        return Flows(WarpTable.increasing(self.knots, path[-1]), path)
+
+    def sensitivity(self, flows: Flows) -> Tensor:
+        """The derivative of each knot's image in v: ``... x knots x size``.
+
+        A push on the drift at u(τ) moves the image by g′ / u′(τ); Simpson's rule sums that over τ.
+        """
+        slopes = torch.gradient(flows.path, dim=-1)[0].clamp_min(1e-4)
+        simpson = slopes.new_tensor([1] + [4, 2] * (STEPS // 2 - 1) + [4, 1]) / (3 * STEPS)
+        weights = (slopes[-1] / slopes).movedim(0, -1) * simpson
+        index, shares = linear_taps(self.knots, flows.path.movedim(0, -1).clamp(-REACH, REACH))
+        return Taps(index.flatten(-2), (shares * weights.unsqueeze(-1)).flatten(-2)).read(self._features)
+
+    def through(self, x: Tensor, t: Tensor, precision: Tensor) -> Tensor:
+        """The likeliest u whose warp takes ``x`` to ``t`` with these precisions; each is ``clocks x pairs``."""
+        features = self.spline.basis((x + t) / 2) @ self.root
+        weighted = features.mT * precision.unsqueeze(-2)
+        identity = torch.eye(self.size, dtype=x.dtype, device=x.device)
+        gain = self.root @ torch.cholesky_solve(weighted, root(identity + weighted @ features))
+        # The drift at the midpoint is the displacement, but for a third-order error that the corrections remove.
+        u = (gain @ (t - x).unsqueeze(-1)).squeeze(-1)
+        for _ in range(CORRECTIONS):
+            error = self.flows(u).table(x) - x - (features @ self.whiten(u).unsqueeze(-1)).squeeze(-1)
+            u = (gain @ (t - x - error).unsqueeze(-1)).squeeze(-1)
+        return u
+
+    @cached_property
+    def _features(self) -> Tensor:
+        return self.basis @ self.root
+
+    @cached_property
+    def _inverse_root(self) -> Tensor:
+        if not self.size:
+            return self.root.T
+        return torch.linalg.solve_triangular(self.root, torch.eye(self.size).to(self.root), upper=False)
+
+
+def linear_taps(grid: Tensor, x: Tensor) -> Taps:
+    """Linear interpolation on an even grid."""
+    cell, fraction = locate(grid, x)
+    return Taps(torch.stack([cell, cell + 1], -1), torch.stack([1 - fraction, fraction], -1))

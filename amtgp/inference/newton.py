@@ -1,0 +1,184 @@
+"""The posterior of each clock's warp given the shared parts: Gauss-Newton steps and Laplace's approximation.
+
+Given its warp, a series is linear in its latent position, which is therefore integrated out exactly.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from amtgp.data.collection import Batch
+from amtgp.inference.drift import Flows, linear_taps
+from amtgp.inference.shared import Shared
+from amtgp.inference.whitening import Whitener
+from amtgp.kernels.spline import Taps
+from fpdgp.gaussian import root
+
+ANCHOR_PRECISION = 1e8  # Of a landmark's place on the common clock.
+STEP_SIZES = (1.0, 0.3)
+TOLERATED = 1.5  # A draw is pulled towards its mode if it costs more than this many times a parameter.
+POOLING = (8.0, 0.25)  # A series' scale is pooled with the others as by so many points, plus this share of its own.
+MOST_POOLING = (0.5, 16.0)  # But its log moves by at most the first plus the second over the number of points.
+
+
+class Problem(NamedTuple):
+    """A batch, with ``scale`` (``clocks x members x channels``) multiplying the variance of residual and noise."""
+
+    batch: Batch
+    whitener: Whitener
+    scale: Tensor
+
+    def take(self, clocks: Tensor) -> "Problem":
+        """Some of the clocks; they may repeat."""
+        return Problem(self.batch.take(clocks), self.whitener.take(clocks), self.scale[clocks])
+
+
+class Trial(NamedTuple):
+    """The series under some warps. Every field starts with ``draws x clocks``.
+
+    Attributes:
+        u: the drift's inducing values.
+        flows: the warps.
+        times: the points on the common clock.
+        weights: the inverse size of the residual at each point.
+        columns: the template's curves and then y, times the weights, whitened.
+        latent: the mean of each member's latent position.
+        latent_root: the Cholesky factor of its precision.
+        energy: the negative log density of the data and the warp, up to a constant.
+    """
+
+    u: Tensor
+    flows: Flows
+    times: Tensor
+    weights: Tensor
+    columns: Tensor
+    latent: Tensor
+    latent_root: Tensor
+    energy: Tensor
+
+    def misfit(self) -> Tensor:
+        """The whitened residual."""
+        return self.columns[..., -1] - (self.columns[..., :-1] @ self.latent[..., None, :, None]).squeeze(-1)
+
+    def latent_draws(self, normals: Tensor) -> Tensor:
+        """Departures of the latent positions from their means, from standard normals of the same shape."""
+        return torch.linalg.solve_triangular(self.latent_root.mT, normals.unsqueeze(-1), upper=True).squeeze(-1)
+
+
+class Laplace(NamedTuple):
+    """The quadratic about a warp, in whitened inducing values; one row a clock.
+
+    Attributes:
+        factor: the Cholesky factor of the precision.
+        step: to the least of the quadratic.
+        gain: the fall in energy that the step promises.
+        coupling: ``clocks x members x factors x size``, the change in the latent positions with the warp.
+    """
+
+    factor: Tensor
+    step: Tensor
+    gain: Tensor
+    coupling: Tensor
+
+    def log_volume(self) -> Tensor:
+        """What turns a mode's height into its mass."""
+        return -self.factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+    def departures(self, normals: Tensor) -> Tensor:
+        """``draws x clocks x size``, from standard normals that broadcast to that shape."""
+        columns = normals.expand(-1, len(self.factor), -1).permute(1, 2, 0)
+        return torch.linalg.solve_triangular(self.factor.mT, columns, upper=True).permute(2, 0, 1)
+
+
+def evaluate(shared: Shared, problem: Problem, u: Tensor) -> Trial:
+    """The series under the warps of ``draws x clocks x inducing`` values."""
+    batch = problem.batch
+    flows = shared.drift.flows(u)
+    times = flows.table(batch.x.flatten(1)).view(len(u), *batch.x.shape)
+    curves, profile = shared.read(shared.spline.taps(times))
+    weights = (-profile).exp() * problem.scale.rsqrt().unsqueeze(-1)
+    columns = torch.cat([curves, batch.y.expand_as(times).unsqueeze(-1)], -1).mul_(weights.unsqueeze(-1))
+    columns = problem.whitener(columns).contiguous()
+    pooled = columns.flatten(-3, -2)
+    gram = pooled.mT @ pooled
+    used = batch.used
+    doubt = torch.tensordot(used.sum(-1) / problem.scale, shared.doubt, 1)
+    factor = root(gram[..., :-1, :-1] + doubt + shared.latent_precision)
+    shift = gram[..., :-1, -1] + shared.latent_precision @ shared.latent_mean
+    latent = torch.cholesky_solve(shift.unsqueeze(-1), factor).squeeze(-1)
+    members = 0.5 * (gram[..., -1, -1] - (shift * latent).sum(-1)) + factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    energy = members.sum(-1) + (profile * used).flatten(2).sum(-1) + 0.5 * shared.drift.whiten(u).square().sum(-1)
+    if batch.anchors.numel():
+        energy = energy + 0.5 * _anchor_misfit(shared, batch, flows).square().sum(-1)
+    return Trial(u, flows, times, weights, columns, latent, factor, energy)
+
+
+def linearise(shared: Shared, problem: Problem, trial: Trial) -> Laplace:
+    """The Gauss-Newton quadratic about a trial with one draw."""
+    drift, batch = shared.drift, problem.batch
+    v = drift.whiten(trial.u[0])
+    precision, gradient = torch.eye(drift.size).to(v).expand(len(v), -1, -1), -v
+    if not drift.size:
+        return Laplace(precision, v, v.sum(-1), trial.latent[0].unsqueeze(-1)[..., :0])
+    sensitivity = drift.sensitivity(trial.flows)[0]
+
+    def jacobian(x: Tensor, factors: Tensor) -> Tensor:
+        index, shares = linear_taps(drift.knots, x)
+        offsets = len(drift.knots) * torch.arange(len(x), device=x.device).view(-1, *[1] * x.dim())
+        return Taps(index + offsets, shares * factors.unsqueeze(-1)).read(sensitivity.flatten(0, 1))
+
+    slopes = shared.read(shared.spline.slope_taps(trial.times[0]))[0] @ trial.latent[0, ..., None, :, None]
+    rows = problem.whitener(jacobian(batch.x, slopes.squeeze(-1) * trial.weights[0])[None])[0]
+    cross = trial.columns[0, ..., :-1].flatten(2, 3).mT @ rows.flatten(2, 3)
+    coupling = -torch.cholesky_solve(cross, trial.latent_root[0])
+    rows, misfit = rows.flatten(1, 3), trial.misfit()[0].flatten(1)
+    if batch.anchors.numel():
+        known = ~batch.anchors.isnan()
+        rows = torch.cat([rows, jacobian(batch.anchors.nan_to_num(), known.to(v) * ANCHOR_PRECISION**0.5)], 1)
+        misfit = torch.cat([misfit, _anchor_misfit(shared, batch, trial.flows)[0]], 1)
+    factor = root(precision.baddbmm(rows.mT, rows).baddbmm(cross.flatten(1, 2).mT, coupling.flatten(1, 2)))
+    gradient = gradient + (misfit.unsqueeze(-2) @ rows).squeeze(-2)
+    step = torch.cholesky_solve(gradient.unsqueeze(-1), factor).squeeze(-1)
+    return Laplace(factor, step, 0.5 * (gradient * step).sum(-1), coupling)
+
+
+def advance(shared: Shared, problem: Problem, trial: Trial, laplace: Laplace, reach: Tensor) -> tuple[Tensor, ...]:
+    """The best of a few steps and of staying: the new u, its energy, and the share of a step to try next."""
+    sizes = reach * reach.new_tensor(STEP_SIZES)[:, None]
+    tried = evaluate(shared, problem, trial.u + sizes.unsqueeze(-1) * (laplace.step @ shared.drift.root.T))
+    energy, best = torch.cat([tried.energy, trial.energy]).nan_to_num(torch.inf).min(0)
+    u = torch.cat([tried.u, trial.u])[best, torch.arange(len(best), device=best.device)]
+    return u, energy, (reach * reach.new_tensor([3.0, 1.0, 0.1])[best]).clamp(1e-3, 1)
+
+
+def draw(shared: Shared, problem: Problem, modes: Tensor, energy: Tensor, departures: Tensor) -> Trial:
+    """The series under warps drawn about their modes. Where the quadratic fails, a draw is pulled back."""
+    moves = departures @ shared.drift.root.T
+    trial = evaluate(shared, problem, modes + moves)
+    excess = (trial.energy - energy) / (TOLERATED * max(shared.drift.size, 1))
+    if (excess > 1).any():
+        trial = evaluate(shared, problem, modes + moves * (TOLERATED * 2 * excess).rsqrt().where(excess > 1, 1).unsqueeze(-1))
+    return trial
+
+
+def log_mean_square(shared: Shared, problem: Problem, trial: Trial) -> Tensor:
+    """That of the whitened residual of each series and channel at unit scale, for a trial with one draw."""
+    dither = shared.dither * problem.whitener.rows.square().sum((-3, -2, -1))
+    squares = (trial.misfit()[0].square().sum(-1) + dither) * problem.scale
+    return ((squares + 0.5) / (problem.batch.used.sum(-1) + 0.5)).log()
+
+
+def pooled_scale(shared: Shared, batch: Batch, log_mean_squares: Tensor) -> Tensor:
+    """Each series' scale: what its own residual says, pooled with the other series."""
+    if shared.settings.noise != "series":
+        return torch.ones_like(log_mean_squares)
+    own, count = log_mean_squares - shared.typical, batch.used.sum(-1).to(log_mean_squares)
+    borrowed = POOLING[0] + POOLING[1] * count
+    most = MOST_POOLING[0] + MOST_POOLING[1] / count
+    return (own - (own * borrowed / (borrowed + count)).clamp(-most, most)).exp()
+
+
+def _anchor_misfit(shared: Shared, batch: Batch, flows: Flows) -> Tensor:
+    misfit = shared.landmarks - flows.table(batch.anchors.nan_to_num())
+    return misfit.where(~batch.anchors.isnan(), 0) * ANCHOR_PRECISION**0.5

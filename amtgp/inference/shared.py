@@ -1,0 +1,117 @@
+"""What all series have in common: everything needed to place a new one."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from amtgp.inference.drift import Drift, inducing_points
+from amtgp.inference.template import Template
+from amtgp.kernels.covariances import STIFFNESS, drift_covariance
+from amtgp.kernels.spline import Spline, Taps
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The caller's choice of model, as in ``fit``."""
+
+    warp: Literal["flow", "map", "none"] = "flow"
+    residual: bool = True
+    noise: Literal["series", "shared", "known"] = "series"
+    stiffness: str = "free"
+
+    def drift(self, parameters: Tensor) -> Drift:
+        """The prior of the warps."""
+        return Drift(None if self.warp == "none" else self.drift_covariance(parameters), parameters)
+
+    def drift_covariance(self, parameters: Tensor) -> Tensor:
+        """The covariance of the drift at its inducing points."""
+        return drift_covariance(parameters, inducing_points(parameters), STIFFNESS[self.stiffness])
+
+
+@dataclass(frozen=True)
+class Shared:
+    """The fitted model, apart from what belongs to each series.
+
+    Attributes:
+        settings: the choice of model.
+        drift_parameters: as in ``covariances.DRIFT``.
+        template_parameters: as in ``covariances.TEMPLATE``.
+        residual_parameters: ``channels x 7``, as in ``covariances.RESIDUAL``.
+        nodes: of the template and the profile.
+        mean: of the template, as in ``Template``.
+        covariance: of the template.
+        profile: ``channels x nodes``, the log size of the residual and the noise along the common clock.
+        latent_mean: the prior of a latent position.
+        latent_covariance: the same.
+        doubt: ``channels x factors x factors``, the precision that the template's uncertainty adds to a latent
+            position, for each point of a series.
+        typical: for each channel, the mean over series of the log mean square of the whitened residual.
+        dither: for each channel, the part of the noise variance that was added to the data while learning.
+        shapes: the latent positions of a few unlike series, against which alignments are sought.
+        span: the part of the common clock that the series cover.
+        lengthscale: that of the series' finest features.
+        landmarks: the times of known events on the common clock.
+    """
+
+    settings: Settings
+    drift_parameters: Tensor
+    template_parameters: Tensor
+    residual_parameters: Tensor
+    nodes: Tensor
+    mean: Tensor
+    covariance: Tensor
+    profile: Tensor
+    latent_mean: Tensor
+    latent_covariance: Tensor
+    doubt: Tensor
+    typical: Tensor
+    dither: Tensor
+    shapes: Tensor
+    span: Tensor
+    lengthscale: Tensor
+    landmarks: Tensor
+
+    @cached_property
+    def drift(self) -> Drift:
+        """The prior of the warps."""
+        return self.settings.drift(self.drift_parameters)
+
+    @cached_property
+    def spline(self) -> Spline:
+        """The spline of the template and the profile."""
+        return Spline(self.nodes)
+
+    @property
+    def template(self) -> Template:
+        """The template's posterior."""
+        return Template(self.mean, self.covariance)
+
+    @cached_property
+    def template_root(self) -> Tensor:
+        """A root of the template's covariance."""
+        return self.template.root()
+
+    @cached_property
+    def latent_precision(self) -> Tensor:
+        """The inverse of ``latent_covariance``."""
+        return torch.linalg.inv(self.latent_covariance)
+
+    def read(self, taps: Taps) -> tuple[Tensor, Tensor]:
+        """The template's curves (a last dimension for the factors) and the profile, at ``... x channels x points``."""
+        values = by_channel(taps, len(self.nodes)).read(self._table)
+        return values[..., :-1], values[..., -1]
+
+    @cached_property
+    def _table(self) -> Tensor:
+        return torch.cat([self.mean, self.profile[:, None]], 1).mT.flatten(0, 1).contiguous()
+
+
+def by_channel(taps: Taps, nodes: int) -> Taps:
+    """Taps for ``... x channels x points`` into a table that holds the channels' nodes one after another."""
+    channels = taps.index.shape[-3]
+    if channels == 1:
+        return taps
+    return Taps(taps.index + nodes * torch.arange(channels, device=taps.index.device)[:, None, None], taps.weights)

@@ -1,0 +1,113 @@
+"""Where learning begins: the series' lengthscale and noise, shifts and stretches, and latent positions."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from amtgp.data.collection import Batch
+from amtgp.inference import matching
+from amtgp.inference.whitening import Blocks, Whitener
+from amtgp.kernels.covariances import NOISE, RESIDUAL
+
+PROBED_POINTS = 2500  # From which the lengthscale is guessed.
+LENGTHSCALES = (0.004, 2.0, 10)  # The least, the greatest and the number tried.
+NOISE_RATIOS = (1e-4, 1e-2, 1e-1, 1.0)
+REFERENCES = 20  # Series that each series is matched against.
+GAP = 0.08  # A reference is unknown further than this from its points, or than its usual spacing.
+SPREAD = 0.25  # The prior standard deviation of a shift, and of a log stretch, between two series.
+SHARPNESS = (0.05, 4)  # A match weighs (mismatch + the first) to minus the second.
+PULL = 0.01  # Of each clock towards the identity, against a weight of 1 for its best match.
+TOLERANCES = (1.0, 0.3, 0.1, 0.05, 0.05, 0.03)  # Matches that disagree by more are discounted, round by round.
+GRID = 96  # On which the series are compared for their latent positions.
+NOTABLE = 0.05  # The share of the energy that gets a shape its own factor from the start.
+IMPUTATIONS = 5
+
+
+def lengthscale_and_noise(batch: Batch) -> tuple[float, float]:
+    """Those of a Matérn-5/2 GP for each series, by a search over a grid."""
+    batch = batch.take(slice(None, None, max(1, batch.x.numel() // PROBED_POINTS)))
+    blocks, count = Blocks.of(batch).compressed(), batch.used.sum().clamp_min(1)
+    centred = batch.y - (batch.y * batch.used).sum(-1, keepdim=True) / batch.used.sum(-1, keepdim=True).clamp_min(1)
+    names = list(RESIDUAL)
+
+    def score(log_length: float, ratio: float) -> tuple[float, float, float]:
+        parameters = batch.x.new_full((batch.x.shape[2], len(names)), log_length)
+        parameters[:, : NOISE + 1] = parameters.new_tensor([-30, 0, -30, math.log(ratio)])
+        whitener = Whitener.from_roots(blocks, blocks.inverse_roots(blocks.covariance(parameters)))
+        variance = whitener(centred[None, ..., None]).square().sum() / count + 1e-8
+        evidence = whitener.log_normaliser().sum() - 0.5 * count * variance.log()
+        prior = 0.5 * ((log_length - RESIDUAL["rough_length"].centre) / RESIDUAL["rough_length"].spread) ** 2
+        return float(evidence) - prior, log_length, ratio * float(variance)
+
+    low, high, steps = LENGTHSCALES
+    step = math.log(high / low) / (steps - 1)
+    scores = {(n, ratio): score(math.log(low) + n * step, ratio) for n in range(steps) for ratio in NOISE_RATIOS}
+    best = max(scores, key=scores.__getitem__)
+    _, log_length, noise = max(scores[best], *(score(scores[best][1] + side * step / 3, best[1]) for side in (-1, 1)))
+    return math.exp(log_length), noise
+
+
+def affine_drifts(batch: Batch) -> Tensor:
+    """``clocks x 2``, the offset and the slope of drifts that agree with the best matches between pairs of series."""
+    extent = batch.extent()
+    clocks, members = batch.x.shape[:2]
+    ends, suits = matching.placements(extent)
+    real = batch.used.flatten(2).any(-1).flatten()
+    if clocks < 2 or not len(ends):
+        return torch.zeros_like(extent)
+    chosen = real.nonzero()[:, 0]
+    chosen = chosen[torch.linspace(0, len(chosen) - 1, min(REFERENCES, len(chosen))).round().long()]
+    series = (field.flatten(0, 1)[chosen] for field in (batch.x, batch.y, batch.used))
+    relative = matching.mismatch(batch, resample(*series, matching.fine_grid(extent)), ends)
+    shift, stretch = ends.mean(1) - extent.mean(1, keepdim=True), (ends.diff()[:, 0] / extent.diff()).log()
+    prior = ((shift.square() + stretch.square()) / (2 * SPREAD**2)).where(suits, torch.inf)
+    best = (matching.cost(relative) + prior[:, None, None]).argmin(-1, keepdim=True)
+    own, others = torch.arange(clocks, device=ends.device), chosen // members
+    weights = (relative.gather(-1, best)[..., 0] + SHARPNESS[0]).pow(-SHARPNESS[1])
+    weights = weights * real.view(clocks, members, 1) * suits.any(1)[:, None, None] * (own[:, None, None] != others)
+    weights = weights / weights.amax((1, 2), keepdim=True).clamp_min(1e-9)
+
+    # If a match takes x to t, the two drifts differ by about t - x midway between them.
+    x, t = extent[:, None, None], ends[best[..., 0]]
+    identity = torch.eye(clocks).to(x)
+    signs = (identity[:, None, None] - identity[others])[..., None, :, None]
+    design = (signs * torch.stack([torch.ones_like(t), (x + t) / 2], -1).unsqueeze(-2)).flatten(-2)
+    drifts, misses = x.new_zeros(2 * clocks), torch.zeros_like(weights)
+    for tolerance in TOLERANCES:
+        weighted = (design * (weights / (1 + misses / tolerance**2))[..., None, None]).flatten(0, -2).T
+        normal = weighted @ design.flatten(0, -2) + PULL * torch.eye(2 * clocks).to(x)
+        drifts = torch.linalg.solve(normal, weighted @ (t - x).flatten())
+        misses = (design @ drifts - (t - x)).square().mean(-1)
+    return drifts.view(clocks, 2)
+
+
+def latent_positions(batch: Batch, times: Tensor, most: int) -> Tensor:
+    """``clocks x members x factors``: the leading principal components of the series at ``times``."""
+    seen = times[batch.used]
+    grid = torch.linspace(float(seen.min()), float(seen.max()), GRID, dtype=times.dtype, device=times.device)
+    values, known = (part.flatten(2).flatten(0, 1) for part in resample(times, batch.y, batch.used, grid))
+    coverage = known.mean(0)
+    values, guess = values * coverage.sqrt(), (known * values).mean(0) / coverage.sqrt().clamp_min(1e-9)
+    for _ in range(IMPUTATIONS):
+        left, sizes, right = torch.linalg.svd(torch.lerp(guess, values, known), full_matrices=False)
+        rank = min(max(int((sizes.square() > NOTABLE * sizes.square().sum()).sum()), 1), most)
+        guess = (left[:, :rank] * sizes[:rank]) @ right[:rank]
+    scores = left[:, :rank] * sizes[:rank] / (coverage.sum() * len(values)).sqrt().clamp_min(1e-9) * len(values) ** 0.5
+    signs = scores.gather(0, scores.abs().argmax(0, keepdim=True)).sign()  # Which the SVD leaves open.
+    return (scores * signs).view(*times.shape[:2], rank)
+
+
+def resample(x: Tensor, y: Tensor, used: Tensor, grid: Tensor) -> matching.References:
+    """Series (``... x points``) read linearly on a grid, and where that is near their points."""
+    x, order = x.where(used, torch.inf).sort(stable=True)
+    y, last = y.gather(-1, order), (used.sum(-1, keepdim=True) - 1).clamp_min(0)
+    after = torch.searchsorted(x, grid.expand(*x.shape[:-1], -1).contiguous())
+    before, after = torch.minimum((after - 1).clamp_min(0), last), torch.minimum(after, last)
+    x = x.nan_to_num(posinf=0)
+    low, high = x.gather(-1, before), x.gather(-1, after)
+    values = torch.lerp(y.gather(-1, before), y.gather(-1, after), ((grid - low) / (high - low).clamp_min(1e-12)).clamp(0, 1))
+    usual = (x.gather(-1, last) - x[..., :1]) / last.clamp_min(1)
+    near = torch.minimum((grid - low).abs(), (grid - high).abs()) < usual.clamp_min(GAP / 4) * 1.01
+    known = near & (x[..., :1] - GAP / 4 < grid) & (grid < x.gather(-1, last) + GAP / 4) & used.any(-1, keepdim=True)
+    return matching.References(values, known.to(values))

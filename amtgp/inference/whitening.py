@@ -1,0 +1,136 @@
+"""The inverse root of the residual's covariance, at a constant cost a point (block Vecchia).
+
+Each block of points is conditioned on some earlier points: the nearest ones, then ever sparser ones.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from amtgp.data.collection import BLOCK, Batch
+from amtgp.kernels.covariances import NOISE, residual_covariance
+from fpdgp.gaussian import root
+
+LAGS = (128, 90, 64, 45, 32, 23, 16, 12, 9, 7, 6, 5, 4, 3, 2, 1)
+WILD_NOISE = 1e6  # An outlier keeps its place, with so much noise that it says nothing.
+RESOLUTION = 1e-11  # Lags closer than this are the same.
+
+
+class Blocks(NamedTuple):
+    """The windows of a batch, each a block with the points that it is conditioned on.
+
+    Attributes:
+        index: ``blocks x window``, the points; the block's own come last.
+        seen: ``clocks x members x channels x blocks x window``, true for a real point.
+        noise: the same shape: what each point adds to the learnt noise.
+        lags: the distances within each window; or, with ``which``, only the distinct ones.
+        which: the channel and the entry of ``lags`` for each pair in a window, as one number.
+    """
+
+    index: Tensor
+    seen: Tensor
+    noise: Tensor
+    lags: Tensor
+    which: Tensor | None = None
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Blocks":
+        """The windows of a batch."""
+        length, device = batch.x.shape[-1], batch.x.device
+        offsets = torch.tensor([-lag for lag in LAGS if lag <= length - BLOCK] + list(range(BLOCK)), device=device)
+        index = torch.arange(0, length, BLOCK, device=device)[:, None] + offsets
+        index, real = index.clamp_min(0), index >= 0
+        x = batch.x[..., index]
+        lags = (x.unsqueeze(-1) - x.unsqueeze(-2)).abs_()
+        return cls(index, batch.seen[..., index] & real, extra_noise(batch)[..., index], lags)
+
+    def compressed(self) -> "Blocks":
+        """The same windows, for many evaluations: points on a grid have few distinct lags."""
+        lags, which = (self.lags / RESOLUTION).round().long().unique(return_inverse=True)
+        channels = torch.arange(which.shape[2], device=which.device).view(-1, 1, 1, 1)
+        return self._replace(lags=lags.to(self.lags) * RESOLUTION, which=which + len(lags) * channels)
+
+    def covariance(self, parameters: Tensor) -> Tensor:
+        """That of each window, padding included, from ``channels x 7`` parameters."""
+        if self.which is None:
+            matrix = residual_covariance(parameters[:, None, None, None], self.lags)
+        else:
+            table = residual_covariance(parameters[:, None], self.lags).flatten()
+            matrix = table.gather(0, self.which.flatten()).view(self.which.shape)
+        return matrix + torch.diag_embed(self.noise + parameters[:, NOISE, None, None].exp())
+
+    def inverse_roots(self, covariance: Tensor) -> Tensor:
+        """L⁻¹ for each window, with zeros for the padding."""
+        return inverse_root(covariance, self.seen)
+
+
+class Whitener(NamedTuple):
+    """W, with WᵀW the precision of each series' residual and noise.
+
+    Attributes:
+        index: as in ``Blocks``.
+        rows: ``clocks x members x channels x blocks x BLOCK x window``, the rows of W.
+    """
+
+    index: Tensor
+    rows: Tensor
+
+    @classmethod
+    def from_roots(cls, blocks: Blocks, inverse_roots: Tensor) -> "Whitener":
+        """From the result of ``Blocks.inverse_roots``."""
+        return cls(blocks.index, inverse_roots[..., -BLOCK:, :].contiguous())
+
+    @classmethod
+    def of(cls, batch: Batch, parameters: Tensor) -> "Whitener":
+        """That of a batch."""
+        blocks = Blocks.of(batch)
+        return cls.from_roots(blocks, blocks.inverse_roots(blocks.covariance(parameters)))
+
+    def __call__(self, values: Tensor) -> Tensor:
+        """W times ``draws x clocks x members x channels x points x columns``."""
+        flat = values.movedim(0, -2)
+        windows = flat.flatten(-2).index_select(-2, self.index.flatten()).unflatten(-2, self.index.shape)
+        return (self.rows @ windows).view(flat.shape).movedim(-2, 0)
+
+    def take(self, clocks: Tensor) -> "Whitener":
+        """Some of the clocks."""
+        return Whitener(self.index, self.rows[clocks])
+
+    def log_normaliser(self) -> Tensor:
+        """The log density of a zero residual: ``clocks x members x channels``."""
+        diagonal = self.rows[..., -BLOCK:].diagonal(dim1=-2, dim2=-1)
+        return (diagonal.log() - 0.5 * math.log(2 * math.pi)).where(diagonal > 0, 0).sum((-2, -1))
+
+    def leave_one_out(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """How far each residual is from what the others predict for it, and the variance of that."""
+        whitened = self(residual[None, ..., None])[0].view(*self.rows.shape[:-1], 1)
+        solved, precision = (
+            torch.zeros_like(residual).index_add_(-1, self.index.flatten(), (self.rows * factor).sum(-2).flatten(-2))
+            for factor in (whitened, self.rows)
+        )
+        variance = precision.where(precision > 0, 1).reciprocal()
+        return solved * variance, variance
+
+
+def extra_noise(batch: Batch) -> Tensor:
+    """What each point adds to the learnt noise variance."""
+    return batch.noise + WILD_NOISE * batch.wild
+
+
+def inverse_root(covariance: Tensor, seen: Tensor) -> Tensor:
+    """The inverse Cholesky factor over the points that are ``seen``, with zeros for the others."""
+    identity = torch.eye(covariance.shape[-1], dtype=covariance.dtype, device=covariance.device)
+    factor = root(covariance.where(seen.unsqueeze(-1) & seen.unsqueeze(-2), identity))
+    return torch.linalg.solve_triangular(factor, identity, upper=False).mul_(seen.unsqueeze(-1))
+
+
+def covariance_gradient(blocks: Blocks, inverse_roots: Tensor, residuals: Tensor) -> Tensor:
+    """The gradient in ``Blocks.covariance`` of the negative log density, averaged over draws of the residuals."""
+    whitened = inverse_roots @ residuals[..., blocks.index].movedim(0, -1)
+    own = inverse_roots[..., -BLOCK:, :]
+    # A block's density is that of its window over that of the points before it.
+    added = own.mT @ whitened[..., -BLOCK:, :]
+    before = inverse_roots[..., :-BLOCK, :].mT @ whitened[..., :-BLOCK, :]
+    return 0.5 * (own.mT @ own - added @ (added + 2 * before).mT / len(residuals))

@@ -1,0 +1,1 @@
+"""The aligned multi-task kernel, and the splines and covariances that ``fit`` uses."""

@@ -1,0 +1,1 @@
+"""GPyTorch models for a training loop of your own."""

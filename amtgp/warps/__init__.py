@@ -1,0 +1,1 @@
+"""Monotone warps: tables, the flow that makes them, and the GP over its drift."""
