@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fpdgp import storage
+from fpdgp.fitting import check_size
 from fpdgp.inputs import Layout
 from fpdgp.kernel import pack_prior, unpack_prior
 from fpdgp.learning import Candidate
@@ -34,8 +35,12 @@ def load(path: storage.FilePath, *, source: Any = None) -> Any:
     """
     tensors, meta = storage.read(path, KIND, VERSION)
     try:
+        if not all(tensor.dtype == torch.float64 and tensor.isfinite().all() for tensor in tensors.values()):
+            raise ValueError("a number is not a finite float64")
         loaded = unpack(tensors, meta)
-    except (KeyError, TypeError, IndexError, RuntimeError) as error:
+        probe = loaded.inputs.new_zeros(1, len(loaded.layout.kinds))
+        loaded.belief(probe, probe)  # This uses every part, and factorises what the first prediction would.
+    except (KeyError, TypeError, IndexError, RuntimeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: its parts do not fit together ({error!r})") from error
     if source is None:
         return loaded
@@ -74,6 +79,7 @@ def unpack(tensors: Tensors, meta: dict[str, Any]) -> Result | PortableSource:
     if meta["type"] == "portable":
         return PortableSource.unpacked(tensors, meta)
     layout, x = Layout.from_json(meta["layout"]), tensors["x"]
+    check_size(*x.shape, len(meta["sources"]))
     stored = {name: unpack(unnest(f"source{n}", tensors), own) for n, (name, own) in enumerate(meta["sources"])}
     sources, candidates = as_sources(stored, layout), []
     for number, (used, log_weight) in enumerate(meta["candidates"]):
@@ -129,7 +135,8 @@ def _surroundings(x: Tensor) -> Tensor:
 
 def _warn_if_changed(result: Result, stored: Result, inputs: Tensor | None) -> None:
     x = result.inputs
-    probes = _surroundings(x)[FILLERS:].clamp(*x.aminmax(dim=0)) if inputs is None else inputs
+    spanned = x if inputs is None else torch.cat([x, inputs])
+    probes = _surroundings(spanned)[FILLERS:].clamp(*spanned.aminmax(dim=0))
     (mean, variance, _), (new, _, _) = (each.belief(probes, x[:0]) for each in (result, stored))
     noise = result.posterior.weights @ result.posterior.noise
     change = ((new - mean).square() / (variance + noise)).mean().sqrt()

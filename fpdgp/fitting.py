@@ -47,8 +47,7 @@ def fit(x: Any, y: Any, *, source: Any = None, inputs: Any = None, seed: int = 0
         sources = as_sources(source, layout, known)
         if not len(values) and not sources:
             raise ValueError("there is nothing to learn from: no row of x and y is complete, and there is no source")
-        if len(sources) * len(values) ** 2 > MAX_ENTRIES:
-            raise ValueError(f"sources x points² is limited to {MAX_ENTRIES:,}; use fewer sources or points")
+        check_size(*points.shape, len(sources))
         extra = _borrowed_points(points, known, sources)
         panel, sites, joint = Panel.standard(sources, points, extra)
         centre, scale = _target_units(values, panel)
@@ -72,12 +71,19 @@ def read_data(x: Any, y: Any) -> tuple[Tensor, Tensor, Layout]:
     rows = rows[~rows.isnan().any(1)]
     if (rows.abs() > LARGEST).any():
         raise ValueError(f"x or y holds an infinity, or a value beyond {LARGEST:g}. Remove it, or mark it as NaN")
-    if len(rows) > MAX_POINTS:
-        raise ValueError(f"got {len(rows):,} points, and the limit is {MAX_POINTS:,}. Thin them, or use a sparse GP")
-    if points.shape[1] > MAX_DIMENSIONS:
-        raise ValueError(f"x has {points.shape[1]:,} columns, and the limit is {MAX_DIMENSIONS}. A row is a point")
+    check_size(len(rows), points.shape[1])
     rows = rows[torch.from_numpy(np.lexsort(rows.cpu().numpy().T[::-1]))]
     return rows[:, :-1].contiguous(), rows[:, -1].contiguous(), layout
+
+
+def check_size(points: int, dimensions: int, sources: int = 0) -> None:
+    """Refuse a target that is too large for dense algebra."""
+    if points > MAX_POINTS:
+        raise ValueError(f"got {points:,} points, and the limit is {MAX_POINTS:,}. Thin them, or use a sparse GP")
+    if dimensions > MAX_DIMENSIONS:
+        raise ValueError(f"x has {dimensions:,} columns, and the limit is {MAX_DIMENSIONS}. A row is a point")
+    if sources * points**2 > MAX_ENTRIES:
+        raise ValueError(f"sources x points² is limited to {MAX_ENTRIES:,}; use fewer sources or points")
 
 
 def _borrowed_points(x: Tensor, known: Tensor | None, sources: Mapping[str, NamedSource]) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fpdgp import rules, targets
 from fpdgp.arrays import as_tensor
-from fpdgp.fitting import MAX_POINTS
+from fpdgp.fitting import check_size
 from fpdgp.inputs import complete, read_inputs
 from fpdgp.portable import check_inputs
 from fpdgp.posterior import Posterior
@@ -114,8 +114,7 @@ class FPDTransfer(gpytorch.Module):
         x, y = (values.to(empty) for values in self._held() or (empty, empty[:, 0]))
         if y.shape != (len(x),) or x.dim() != 2:
             raise ValueError(f"the model must have one output and no batch; its y has shape {tuple(y.shape)}")
-        if len(y) > MAX_POINTS:
-            raise ValueError(f"the model has {len(y):,} points, and the limit is {MAX_POINTS:,}")
+        check_size(len(y), 1, len(self.sources))
         if not (x.isfinite().all() and y.isfinite().all()):
             raise ValueError("the model's data hold NaN or an infinity. Drop those rows")
         noise, law = targets.noise_variances(self.likelihood), self.model.forward

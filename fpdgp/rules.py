@@ -100,5 +100,7 @@ def _grid(hypothesis: Hypothesis, identities: Tensor) -> Grid:
     sizes, errors, roughs = torch.cartesian_prod(*map(identities.new_tensor, axes)).chunk(3, 1)
     sizes, errors = sizes.square(), errors.square()
     link = hypothesis.link(identities, sizes, errors.expand(-1, len(hypothesis.sources)))
+    if not hypothesis.sources:
+        link = link._replace(variances=0 * link.variances)  # Not even an offset: the model as it is.
     log_priors = hypothesis.log_prior(len(identities)) + torch.zeros_like(sizes[:, 0]).log_softmax(0)
     return Grid(link, torch.full_like(sizes, not hypothesis.same), sizes, roughs, log_priors)
