@@ -31,6 +31,7 @@ SHAPES = 6
 FACTORS = 6
 LATENT_FLOOR = 0.01
 SEARCH_STEPS = 4
+LINEAR = False
 
 
 class Learner:
@@ -121,6 +122,10 @@ class Learner:
         curves = torch.einsum("dgsr,dcrm->dgscm", latent, fitted.mean + wobble)
         own = self.spline.taps(draws.times.expand(2, *batch.x.shape))
         values = (curves.gather(-1, own.index.flatten(-2)).view_as(own.weights) * own.weights).sum(-1)
+        if LINEAR:
+            own = self.spline.taps(draws.times.mean(0))
+            curve = torch.einsum("gsr,crm->gscm", draws.latent.mean(0), fitted.mean)
+            values = values - values.mean(0) + (curve.gather(-1, own.index.flatten(-2)).view_as(own.weights) * own.weights).sum(-1)
         residuals = (batch.y - values) * weights
         used = batch.used
         self.dither = DITHER * (residuals.square().mean(0) * used).sum((0, 1, 3)) / used.sum((0, 1, 3)).clamp_min(1) * settings.residual

@@ -69,7 +69,7 @@ def drift_covariance(parameters: Tensor, nodes: Tensor, terms: int) -> Tensor:
         torch.ones_like(squares),
         torch.outer(nodes - pivot, nodes - pivot),
         envelope * _decay(squares / (2 * SLOW_LENGTH**2)),
-        envelope * _decay(squares / (2 * fast_length.square())),
+        envelope * _fast(squares.sqrt() / fast_length),
     ]
     total = torch.tensordot(torch.stack(sizes[:terms]).square(), torch.stack(parts[:terms]), 1)
     return total + (DRIFT_JITTER * total.diagonal().mean()).expand(len(nodes)).diag()
@@ -115,3 +115,9 @@ def residual_spectrum(parameters: Tensor, frequencies: Tensor) -> Tensor:
 
 def _decay(exponent: Tensor) -> Tensor:
     return (-exponent).clamp_min(UNDERFLOW).exp()
+
+DK = 1
+def _fast(r):
+    if DK == 0: return _decay(r.square() / 2)
+    if DK == 1: r = r * 5**.5; return (1 + r + r * r / 3) * _decay(r)
+    r = r * 3**.5; return (1 + r) * _decay(r)
