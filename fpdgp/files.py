@@ -10,7 +10,7 @@ from torch import Tensor
 from fpdgp import storage
 from fpdgp.fitting import check_size
 from fpdgp.inputs import Layout
-from fpdgp.kernel import pack_prior, unpack_prior
+from fpdgp.kernel import pack_prior, prior_shapes, unpack_prior
 from fpdgp.learning import Candidate
 from fpdgp.panel import Panel
 from fpdgp.portable import KIND, VERSION, PortableSource, check_inputs
@@ -38,8 +38,6 @@ def load(path: storage.FilePath, *, source: Any = None) -> Any:
         if not all(tensor.dtype == torch.float64 and tensor.isfinite().all() for tensor in tensors.values()):
             raise ValueError("a number is not a finite float64")
         loaded = unpack(tensors, meta)
-        probe = loaded.inputs.new_zeros(1, len(loaded.layout.kinds))
-        loaded.belief(probe, probe)  # This uses every part, and factorises what the first prediction would.
     except (KeyError, TypeError, IndexError, RuntimeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: its parts do not fit together ({error!r})") from error
     if source is None:
@@ -79,12 +77,16 @@ def unpack(tensors: Tensors, meta: dict[str, Any]) -> Result | PortableSource:
     if meta["type"] == "portable":
         return PortableSource.unpacked(tensors, meta)
     layout, x = Layout.from_json(meta["layout"]), tensors["x"]
-    check_size(*x.shape, len(meta["sources"]))
+    (points, dimensions), count = x.shape, len(meta["sources"])
+    check_size(points, dimensions, count)
+    shapes = {"x": (points, len(layout.kinds)), "y": (points,), "centre": (), "scale": ()}
+    storage.check_shapes(tensors, shapes | {"centres": (count,), "scales": (count,)})
     stored = {name: unpack(unnest(f"source{n}", tensors), own) for n, (name, own) in enumerate(meta["sources"])}
     sources, candidates = as_sources(stored, layout), []
     for number, (used, log_weight) in enumerate(meta["candidates"]):
         own = unnest(f"candidate{number}", tensors)
-        candidates.append(Candidate(tuple(used), log_weight, own["weights"], unpack_prior(own)))
+        storage.check_shapes(own, prior_shapes(own["weights"].numel(), dimensions, count))
+        candidates.append(Candidate(tuple(used), log_weight, own["weights"].flatten(), unpack_prior(own)))
     panel = Panel(sources, tensors["centres"], tensors["scales"])
     data = Data(*panel.ask(x, x), tensors["y"])
     return Result(layout, sources, panel, data, tensors["centre"], tensors["scale"], candidates)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-WORKSPACE = 2**19  # Matrix entries handled at once: small enough to stay in the processor's cache.
+WORKSPACE = 2**16  # Matrix entries handled at once: small enough to stay in the processor's cache.
 JITTERS = (1e-12, 1e-10, 1e-8, 1e-6, 1e-4)  # Relative to the largest variance.
 
 

@@ -157,3 +157,9 @@ def unpack_prior(tensors: dict[str, Tensor]) -> Prior:
     """The inverse of ``pack_prior``."""
     link, kernel = ([tensors[field] for field in fields] for fields in (Link._fields, Kernel._fields))
     return Prior(Link(*link), Kernel(*kernel), tensors["noise"])
+
+
+def prior_shapes(components: int, dimensions: int, sources: int) -> dict[str, tuple[int, ...]]:
+    """The shape of each tensor of ``pack_prior``."""
+    widths = {"means": 1 + sources, "variances": 1 + sources, "errors": sources, "rates": dimensions, "bends": sources}
+    return {name: (components, widths.get(name, 1)) for name in (*Link._fields, *Kernel._fields, "noise")}

@@ -90,7 +90,8 @@ class FPDTransfer(gpytorch.Module):
             raise ValueError("x holds NaN or an infinity")
         x, like, (posterior, _) = x.double(), self._like, self._design()
         if x.dim() == 2 and len(x) > DENSE:
-            return MultivariateNormal(posterior.moments(x, x[:0])[0].to(like), _Covariance(posterior, like.dtype)(x))
+            mean, variance, _ = posterior.moments(x, x[:0])
+            return MultivariateNormal(mean.to(like), _Covariance(posterior, x, variance.to(like))(x))
         mean, covariance = posterior.joint(x)
         return MultivariateNormal(mean.to(like), to_linear_operator(covariance.to(like)))
 
@@ -128,17 +129,17 @@ class FPDTransfer(gpytorch.Module):
 class _Covariance(gpytorch.kernels.Kernel):
     """A posterior's covariance as a kernel, so that GPyTorch evaluates only the part that is read."""
 
-    def __init__(self, posterior: Posterior, dtype: torch.dtype) -> None:
+    def __init__(self, posterior: Posterior, x: Tensor, variance: Tensor) -> None:
         super().__init__()
-        self.posterior, self.result_dtype = posterior, dtype
+        self.posterior, self.x, self.variance = posterior, x, variance
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.result_dtype
+        return self.variance.dtype
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False) -> Tensor:
         if diag and torch.equal(x1, x2):
-            return self.posterior.moments(x1, x1[:0])[1].to(self.dtype)
+            return self.variance if torch.equal(x1, self.x) else self.posterior.moments(x1, x1[:0])[1].to(self.dtype)
         covariance = self.posterior.moments(x1, x2)[2].to(self.dtype)
         return covariance.diagonal() if diag else covariance
 

@@ -17,11 +17,12 @@ AVERAGED = 128  # Up to so many points, average over the hyperparameters. More p
 BLOCK = 400  # More points are cut into blocks of neighbours while the hyperparameters are sought.
 COMPONENTS = 64  # Of the predictive mixture, at most.
 COMPONENT_POINTS = 2048  # Components times points, at most: the cost of a prediction.
+DISCOUNT = 0.5  # How far odds move from the evidence's to the leave-one-out score's, which is noisier.
 NEGLIGIBLE = 1e-4  # A hypothesis with less weight is left out of predictions.
 
 
 class Candidate(NamedTuple):
-    """One hypothesis after the data: its sources, its log prior plus log evidence, and weighted components."""
+    """One hypothesis after the data: its sources, its log weight, and weighted components."""
 
     sources: tuple[int, ...]
     log_weight: float
@@ -31,7 +32,7 @@ class Candidate(NamedTuple):
 
 def learn(data: Data, spreads: Tensor, identities: Tensor, seed: int) -> list[Candidate]:
     """The hypotheses worth weighing. ``spreads`` and ``identities`` are as in ``Space``."""
-    candidates = []
+    candidates, surpluses = [], []
 
     def weigh(hypothesis: Hypothesis) -> float:
         space = Space(hypothesis, spreads, identities)
@@ -41,16 +42,23 @@ def learn(data: Data, spreads: Tensor, identities: Tensor, seed: int) -> list[Ca
             z = z[rows]
         else:
             z, weights = most_probable(space, data, BLOCK), data.y.new_ones(1)
-            exact = gaussian.condition(*space.prior(z).observe(data)).log_evidence()
-            evidence = (exact - 0.5 * z.square().sum()).item()
+        conditioned = gaussian.condition(*space.prior(z).observe(data))
+        if len(data.y) > AVERAGED:
+            evidence = (conditioned.log_evidence() - 0.5 * z.square().sum()).item()
         # Without data the target has no units, so only a source taken as it is can say anything.
         if len(data.y) or hypothesis.same:
             log_weight = evidence + hypothesis.log_prior(len(identities))
             candidates.append(Candidate(hypothesis.sources, log_weight, weights, space.prior(z)))
+            surpluses.append(leave_one_out(weights, conditioned).sum().item() - evidence)
         return evidence
 
     explore(weigh, identities, data.sites.view.means, data.y)
-    return candidates
+    return _discounted(candidates, surpluses)
+
+
+def leave_one_out(weights: Tensor, conditioned: gaussian.Conditioned) -> Tensor:
+    """log p(y_i | the rest) under weighted components: 1 / p is the posterior mean of the same for each of them."""
+    return -(weights.log()[:, None] - conditioned.leave_one_out()).logsumexp(0)
 
 
 def log_likelihood(space: Space, blocks: Sequence[Data], z: Tensor) -> Tensor:
@@ -95,6 +103,17 @@ def take[Rows](components: Rows, rows: Tensor) -> Rows:
 def join[Rows](parts: Sequence[Rows]) -> Rows:
     """Nested named tuples of tensors, with their rows end to end."""
     return _across(torch.cat, parts)
+
+
+def _discounted(candidates: list[Candidate], surpluses: list[float]) -> list[Candidate]:
+    """Lower the odds of each hypothesis against no transfer where left-out points support it less than the evidence.
+
+    The evidence scores the points one after another, so it credits a mediocre source for the first few even when the
+    target's own data have since overtaken it. ``surpluses`` holds each leave-one-out sum less the log evidence.
+    """
+    pairs = list(zip(candidates, surpluses, strict=True))
+    alone = next((surplus for candidate, surplus in pairs if not candidate.sources), 0.0)
+    return [each._replace(log_weight=each.log_weight - DISCOUNT * max(0, alone - surplus)) for each, surplus in pairs]
 
 
 def _across(function: Callable[[Any], Tensor], trees: Sequence[Any]) -> Any:

@@ -11,7 +11,7 @@ from fpdgp import storage
 from fpdgp.belief import Belief, check_definite, checked
 from fpdgp.inputs import Layout
 from fpdgp.interpolation import Interpolator
-from fpdgp.kernel import pack_prior, unpack_prior
+from fpdgp.kernel import pack_prior, prior_shapes, unpack_prior
 from fpdgp.posterior import Prior
 
 KIND, VERSION = "fpdgp", 1  # Of portable sources and saved results alike.
@@ -57,6 +57,8 @@ class PortableSource:
     def unpacked(cls, tensors: dict[str, Tensor], meta: dict[str, Any]) -> Self:
         """The inverse of ``packed``."""
         inputs, layout = check_inputs(tensors["inputs"]), Layout.from_json(meta["layout"])
+        dimensions = len(layout.kinds)
+        storage.check_shapes(tensors, prior_shapes(1, dimensions, 0) | {"inputs": (len(inputs), dimensions)})
         return cls(inputs, layout, tensors["mean"], tensors["spread"], unpack_prior(tensors))
 
     def __repr__(self) -> str:

@@ -15,7 +15,7 @@ from fpdgp import gaussian, storage
 from fpdgp.arrays import exporter
 from fpdgp.belief import Belief
 from fpdgp.inputs import Layout
-from fpdgp.learning import Candidate, mix, shares, take
+from fpdgp.learning import Candidate, leave_one_out, mix, shares, take
 from fpdgp.link import link_coefficients
 from fpdgp.panel import Panel
 from fpdgp.posterior import Data, Posterior
@@ -118,9 +118,7 @@ class Result:
 
 
 def _leave_one_out(posterior: Posterior) -> float:
-    """1 / p(y_i | rest) is the posterior mean of the same for each component."""
-    inverse = (posterior.weights.log()[:, None] - posterior.conditioned.leave_one_out()).logsumexp(0)
-    return (-inverse - posterior.scale.log()).mean().item()
+    return (leave_one_out(posterior.weights, posterior.conditioned) - posterior.scale.log()).mean().item()
 
 
 def _draw(posterior: Posterior, x: Tensor, noise: Tensor, count: int, generator: torch.Generator) -> Tensor:

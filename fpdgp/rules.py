@@ -14,13 +14,13 @@ from fpdgp.learning import join, take
 from fpdgp.link import Link
 from fpdgp.panel import FEW, Panel
 from fpdgp.posterior import Data, Posterior, Prior
-from fpdgp.targets import Law, Scaled, marginals
+from fpdgp.targets import Law, Reader, Scaled, marginals
 
 # The grid over which robust transfer averages, with equal weights before the data.
 SIZES = (1.0, 0.7, 0.45, 0.3, 0.18, 0.1, 0.05, 0.02, 0.005)  # Of δ, as a share of the model's own prior.
 ERRORS = (0.5, 1.2)  # Factors on a source's own error, when its gain is free.
 ROUGHS = (0.0, 0.8)  # The share of δ's variance that has a short reach.
-NEGLIGIBLE = 1e-8  # A component with less weight is dropped.
+NEGLIGIBLE = 1e-6  # A component with less weight is dropped.
 
 
 class Grid(NamedTuple):
@@ -29,7 +29,6 @@ class Grid(NamedTuple):
     link: Link
     keeps: Tensor
     sizes: Tensor
-    roughs: Tensor
     log_priors: Tensor
 
 
@@ -46,7 +45,7 @@ def original(
     noise = torch.cat([noise.expand(len(y)), noise.mean().expand(len(values) - len(y))])
     panel, one = Panel.raw({}, x), x.new_ones(1, 1)
     data = Data(*panel.ask(x, x), values)
-    prior = Prior(Link(0 * one, 0 * one, one[:, :0]), Scaled(law, one, one, 0 * one), noise[None])
+    prior = Prior(Link(0 * one, 0 * one, one[:, :0]), Scaled(Reader(law, x, rough=False), one, one), noise[None])
     conditioned = gaussian.condition(*prior.observe(data))
     return Posterior(prior, one[0], conditioned, data, panel, 0 * one[0], one[0]), conditioned.log_evidence()[0]
 
@@ -62,10 +61,10 @@ def robust(
     variance = marginals(law, torch.cat([x, extra]))[1]
     scale = variance.mean().sqrt() if len(variance) else x.new_ones(())
     data, identities = Data(sites, joint, y / scale), panel.identities(0 * scale, scale)
-    grids, heights = [], []
+    reader, grids, heights = Reader(law, sites.x, rough=True), [], []
 
     def prior(grid: Grid) -> Prior:
-        discrepancy = Scaled(law, grid.keeps / scale, grid.sizes / scale.square(), grid.roughs)
+        discrepancy = Scaled(reader, grid.keeps / scale, grid.sizes / scale.square())
         return Prior(grid.link, discrepancy, noise[None] / scale.square())
 
     def weigh(hypothesis: Hypothesis) -> float:
@@ -103,4 +102,5 @@ def _grid(hypothesis: Hypothesis, identities: Tensor) -> Grid:
     if not hypothesis.sources:
         link = link._replace(variances=0 * link.variances)  # Not even an offset: the model as it is.
     log_priors = hypothesis.log_prior(len(identities)) + torch.zeros_like(sizes[:, 0]).log_softmax(0)
-    return Grid(link, torch.full_like(sizes, not hypothesis.same), sizes, roughs, log_priors)
+    keeps = torch.full_like(sizes, not hypothesis.same)
+    return Grid(link, keeps, sizes * torch.cat([1 - roughs, roughs], 1), log_priors)

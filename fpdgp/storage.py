@@ -62,6 +62,13 @@ def read(path: FilePath, kind: str, version: int) -> tuple[dict[str, Tensor], di
     return tensors, json.loads(header["meta"])
 
 
+def check_shapes(tensors: dict[str, Tensor], shapes: dict[str, tuple[int, ...]]) -> None:
+    """Refuse tensors, read from a file, that do not have these shapes."""
+    for name, shape in shapes.items():
+        if tensors[name].shape != shape:
+            raise ValueError(f"{name} has shape {tuple(tensors[name].shape)}; expected {shape}")
+
+
 def _check_size(path: Path, size: int) -> None:
     if size > MAX_BYTES:
         raise ValueError(f"{path} is too large: {size:,} bytes, and the limit is {MAX_BYTES:,}")

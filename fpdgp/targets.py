@@ -13,49 +13,62 @@ from fpdgp.panel import Sites
 
 type Law = Callable[[Tensor], MultivariateNormal]
 
-ROUGH_POWER = 12  # Of squared correlations. A squared exponential's lengthscale shrinks to a fifth.
-FAINT = 1e-4  # Squared correlations are cut here, because arithmetic on subnormal numbers is slow.
+ROUGH_POWER = 24  # Even, which keeps a kernel valid. A squared exponential's lengthscale shrinks to a fifth.
+FAINT = 0.01  # Correlations are cut here, because arithmetic on subnormal numbers is slow.
+
+
+class Reader:
+    """The user's GP in float64. Its values at ``x``, the data's inputs, are computed once."""
+
+    def __init__(self, law: Law, x: Tensor, rough: bool) -> None:
+        self.law, self.x, self.rough = law, x, rough
+        self._marginals, self._covariances = marginals(law, x), self._blocks(x, x)
+
+    def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the variance."""
+        return self._marginals if x is self.x else marginals(self.law, x)
+
+    def covariances(self, left: Tensor, right: Tensor) -> Tensor:
+        """``parts x left x right``: the covariance and, with ``rough``, the same with its correlations to a power.
+
+        That gives any kernel a part of short reach, for a source's errors that are rougher than the target.
+        """
+        return self._covariances if left is right is self.x else self._blocks(left, right)
+
+    def _blocks(self, left: Tensor, right: Tensor) -> Tensor:
+        size = len(left)
+        if not size or not len(right):
+            return left.new_zeros(1 + self.rough, size, len(right))
+        both = self.law(left if left is right else torch.cat([left, right])).lazy_covariance_matrix
+        block = (both if left is right else both[:size, size:]).to_dense().double()
+        if not self.rough:
+            return block[None]
+        scales = both.diagonal().double().clamp_min(torch.finfo(block.dtype).eps ** 2).rsqrt()
+        correlations = (block * scales[:size, None] * scales[-len(right) :]).abs().clamp(FAINT, 1)
+        return torch.stack([block, block * (ROUGH_POWER * correlations.log()).exp()])
 
 
 class Scaled(NamedTuple):
-    """The user's GP as a discrepancy. Each tensor is ``components x 1``.
+    """The user's GP as a discrepancy.
 
     Attributes:
-        law: the GP.
-        keeps: the factor on its mean.
-        sizes: the factor on its covariance.
-        roughs: the share of that covariance whose correlations are raised to a power. This gives any kernel a
-            part of short reach, for errors of a source that are rougher than the target, such as a forest's steps.
+        reader: the GP.
+        keeps: ``components x 1``, the factor on its mean.
+        sizes: ``components x parts``, the factors on its covariances.
     """
 
-    law: Law
+    reader: Reader
     keeps: Tensor
     sizes: Tensor
-    roughs: Tensor
 
     def marginals(self, sites: Sites) -> tuple[Tensor, Tensor]:
         """The mean and the variance, ``components x points``."""
-        mean, variance = marginals(self.law, sites.x)
-        return self.keeps * mean, self.sizes * variance
+        mean, variance = self.reader.marginals(sites.x)
+        return self.keeps * mean, self.sizes.sum(1, keepdim=True) * variance
 
     def covariance(self, left: Sites, right: Sites) -> Tensor:
         """``components x left x right``."""
-        size = len(left.x)
-        if not size or not len(right.x):
-            return left.x.new_zeros(len(self.sizes), size, len(right.x))
-        if left is right:
-            block = self.law(left.x).lazy_covariance_matrix
-        else:
-            block = self.law(torch.cat([left.x, right.x])).lazy_covariance_matrix[:size, size:]
-        block = block.to_dense().double()
-        if not self.roughs.any():
-            return self.sizes[..., None] * block
-        variances = [block.diagonal()] * 2 if left is right else [marginals(self.law, s.x)[1] for s in (left, right)]
-        squares = block.square() / torch.outer(*variances).clamp_min(torch.finfo(block.dtype).eps ** 4)
-        rough = block * squares.clamp(FAINT, 1) ** ROUGH_POWER
-        return torch.tensordot(
-            self.sizes * torch.cat([1 - self.roughs, self.roughs], 1), torch.stack([block, rough]), 1
-        )
+        return torch.tensordot(self.sizes, self.reader.covariances(left.x, right.x), 1)
 
 
 def marginals(law: Law, x: Tensor) -> tuple[Tensor, Tensor]:
