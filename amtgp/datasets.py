@@ -49,5 +49,12 @@ def two_shapes(
     size, ranks = int(HIDDEN * points), np.broadcast_to(np.arange(points), t.shape)
     first = generator.integers(points - size + 1, size=(1 if missing == "common" else series, 1))
     ranks = generator.permuted(ranks, axis=1) if missing == "random" else ranks
-    columns = {"task": task, "x": x, "y": y, "t": t, "shape": shape, "hidden": (first <= ranks) & (ranks < first + size)}
+    columns = {
+        "task": task,
+        "x": x,
+        "y": y,
+        "t": t,
+        "shape": shape,
+        "hidden": (first <= ranks) & (ranks < first + size),
+    }
     return pd.DataFrame({name: np.broadcast_to(values, t.shape).flatten() for name, values in columns.items()})

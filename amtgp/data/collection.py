@@ -89,7 +89,7 @@ class Collection:
     @cached_property
     def rows(self) -> Tensor:
         """For each point, series · channels + channel."""
-        return self.counts.flatten().repeat_interleave()
+        return torch.repeat_interleave(self.counts.flatten())
 
     @cached_property
     def lengths(self) -> Tensor:
@@ -118,7 +118,9 @@ class Collection:
         wild = self.wild[source] & seen
         y = self.y[source].where(seen, 0)
         y = y.clamp(-WILDEST, WILDEST).where(wild, y)
-        return Batch(self.x[source].where(counts > 0, 0), y, seen, wild, self.noise[source], source, self.anchors[clocks])
+        return Batch(
+            self.x[source].where(counts > 0, 0), y, seen, wild, self.noise[source], source, self.anchors[clocks]
+        )
 
     def split(self, clocks: Tensor, points: int = BATCH_POINTS) -> Iterator[Tensor]:
         """``clocks`` in groups of like size, so that a batch holds about ``points`` points and little padding."""

@@ -55,6 +55,10 @@ class Drift:
         """v, with u = root @ v. Its prior is a standard normal."""
         return u @ self._inverse_root.T
 
+    def prior_gradient(self, moments: Tensor, count: int) -> Tensor:
+        """That of ``count`` KL divergences in the prior's covariance, given the sum of their E[vvᵀ]."""
+        return 0.5 * self._inverse_root.T @ (count * torch.eye(self.size).to(moments) - moments) @ self._inverse_root
+
     def flows(self, u: Tensor) -> Flows:
         """The warps of ``... x inducing`` values."""
         drift = u @ self.basis.T

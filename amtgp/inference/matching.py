@@ -62,7 +62,9 @@ def mismatch(batch: Batch, references: References, ends: Tensor) -> Tensor:
     totals = (weights * y.square()).sum(-1, keepdim=True)
     errors = []
     size = max(1, WORKSPACE // known.shape[-1])
-    for w, wy, wyy, total in zip(*(v.split(size, 1) for v in (weights, weights * y, weights * y.square(), totals)), strict=True):
+    for w, wy, wyy, total in zip(
+        *(v.split(size, 1) for v in (weights, weights * y, weights * y.square(), totals)), strict=True
+    ):
         share = LEVEL / (w @ known).clamp_min_(1e-9)
         sum_y, sum_r, sum_yy = wy @ known, w @ first, wyy @ known
         cross = (wy @ first).addcmul_(share * sum_y, sum_r, value=-1)

@@ -61,10 +61,6 @@ class Trial(NamedTuple):
         """The whitened residual."""
         return self.columns[..., -1] - (self.columns[..., :-1] @ self.latent[..., None, :, None]).squeeze(-1)
 
-    def latent_draws(self, normals: Tensor) -> Tensor:
-        """Departures of the latent positions from their means, from standard normals of the same shape."""
-        return torch.linalg.solve_triangular(self.latent_root.mT, normals.unsqueeze(-1), upper=True).squeeze(-1)
-
 
 class Laplace(NamedTuple):
     """The quadratic about a warp, in whitened inducing values; one row a clock.
@@ -158,8 +154,20 @@ def draw(shared: Shared, problem: Problem, modes: Tensor, energy: Tensor, depart
     trial = evaluate(shared, problem, modes + moves)
     excess = (trial.energy - energy) / (TOLERATED * max(shared.drift.size, 1))
     if (excess > 1).any():
-        trial = evaluate(shared, problem, modes + moves * (TOLERATED * 2 * excess).rsqrt().where(excess > 1, 1).unsqueeze(-1))
+        trial = evaluate(
+            shared, problem, modes + moves * (TOLERATED * 2 * excess).rsqrt().where(excess > 1, 1).unsqueeze(-1)
+        )
     return trial
+
+
+def latent_departures(latent_root: Tensor, normals: Tensor) -> Tensor:
+    """Of the latent positions from their means, given the root of their precision and standard normals."""
+    return torch.linalg.solve_triangular(latent_root.mT, normals.unsqueeze(-1), upper=True).squeeze(-1)
+
+
+def residual(shared: Shared, batch: Batch, trial: Trial) -> Tensor:
+    """y less the template, for a trial with one draw."""
+    return batch.y - shared.values(trial.times[0], trial.latent[0])
 
 
 def log_mean_square(shared: Shared, problem: Problem, trial: Trial) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from amtgp.inference.newton import Problem, Trial
+from amtgp.inference.newton import Problem, Trial, residual
 from amtgp.inference.shared import Shared
 from amtgp.inference.whitening import WILD_NOISE
 
@@ -14,8 +14,7 @@ SIZE = 1.0  # In standard deviations of the data: smaller departures do no harm.
 def reconsider(shared: Shared, problem: Problem, trial: Trial) -> Tensor:
     """The points that are far from what the template and their neighbours predict, for a trial with one draw."""
     batch, weights = problem.batch, trial.weights[0]
-    fitted = (shared.read(shared.spline.taps(trial.times[0]))[0] @ trial.latent[0, ..., None, :, None]).squeeze(-1)
-    departure, variance = problem.whitener.leave_one_out((batch.y - fitted) * weights)
+    departure, variance = problem.whitener.leave_one_out(residual(shared, batch, trial) * weights)
     surprise = departure.abs() / (variance - WILD_NOISE * batch.wild).clamp_min(1e-12).sqrt()
     # An outlier makes its neighbours look wild too, so only the worst of them is taken at a time.
     rivals = surprise * batch.used

@@ -1,132 +1,144 @@
 """The posterior of some series as weighted draws of their warps, each with a Gaussian process given it."""
 
-from functools import cached_property
-from typing import NamedTuple
+from functools import cache, cached_property
 
+import scipy.special
 import torch
 from torch import Tensor
 
+from amtgp.data.collection import Batch
 from amtgp.inference import newton
+from amtgp.inference.kriging import Kriging, Points, error_covariance, krige
 from amtgp.inference.newton import Problem
 from amtgp.inference.shared import Shared
-from amtgp.inference.whitening import extra_noise, inverse_root
-from amtgp.kernels.covariances import NOISE, residual_covariance
 from amtgp.warps.table import WarpTable
 from fpdgp.prediction import Mixture
 
-PARTICLES = 64
-NEIGHBOURS = (0, 1, 2, 3, 4, 5, 7, 9, 12, 16, 23, 32, 45, 64, 90, 128)  # On each side of a query, by rank.
-TAIL = 8.0  # The degrees of freedom of the Student's t that the particles' variances make up.
-KEPT_DITHER = 0.1  # The least share of the learnt noise that counts as real.
-
-
-class Query(NamedTuple):
-    """Points of the series in a batch: a time, and the clock, member and channel that it belongs to."""
-
-    x: Tensor
-    clock: Tensor
-    member: Tensor
-    channel: Tensor
-
-    @property
-    def series(self) -> tuple[Tensor, Tensor, Tensor]:
-        """An index into ``clocks x members x channels``."""
-        return self.clock, self.member, self.channel
-
-
-class Kriging(NamedTuple):
-    """The residual at each query given that at some neighbours: which, their weights, and the variance left."""
-
-    neighbours: Tensor
-    weights: Tensor
-    variance: Tensor
+PAIRS = 36  # Of opposite draws. With as many as the drift has values, their covariance is exact.
+COUNT = 2 * PAIRS
+WORKSPACE = 2**17  # Particles times points, at once.
+TAIL = 8.0  # Each particle's variance has its own factor, so that together they make a Student's t of this order.
+INFLATE = 1.15
 
 
 class Particles:
-    """Particles for a batch, from its ``modes`` and their ``weights``. They are the same at every call."""
+    """Particles for a batch, from its ``modes`` and their ``weights``. They are the same at every call.
+
+    Attributes:
+        weights: ``particles x clocks``.
+        table: ``particles x clocks x knots``, the warps.
+        latent: ``particles x clocks x members x factors``, the mean of the latent positions given each warp.
+        latent_root: the Cholesky factor of their precision.
+    """
 
     def __init__(self, shared: Shared, problem: Problem, modes: Tensor, weights: Tensor) -> None:
         self.shared, self.problem = shared, problem
-        generator = torch.Generator().manual_seed(0)
-
-        def normals(size: int) -> Tensor:
-            half = torch.randn(PARTICLES // 2, size, generator=generator, dtype=modes.dtype).to(modes)
-            return torch.stack([half, -half], 1).flatten(0, 1)
-
-        self._normals = normals
         owners, ranks = weights.nonzero().T
         part = problem.take(owners)
         peaks = newton.evaluate(shared, part, modes[None, owners, ranks])
-        laplace = newton.linearise(shared, part, peaks)
-        departures = laplace.departures(normals(shared.drift.size)[:, None]) * (shared.settings.warp == "flow")
-        shares = weights.sqrt() / weights.sqrt().sum(1, keepdim=True)
-        marks = (torch.arange(PARTICLES // 2).to(weights) + 0.99) / (PARTICLES // 2)
-        self.rank = (marks.repeat_interleave(2)[:, None, None] > shares.cumsum(1)).sum(-1)
+        normals = _design(shared.drift.size, 0).to(modes) * (shared.settings.warp == "flow")
+        departures = newton.linearise(shared, part, peaks).departures(normals[:, None])
+
+        # Lesser modes get more than their share of the particles, and each particle less weight.
+        shares = weights.sqrt().cumsum(1)
+        marks = ((torch.arange(COUNT, device=modes.device) // 2).to(modes) + 0.99) / PAIRS
+        rank = (marks[:, None, None] * shares[:, -1:] > shares).sum(-1)
+        counts = torch.zeros_like(weights).scatter_add_(1, rank.T, torch.ones_like(rank).T.to(weights))
         clocks = torch.arange(len(modes), device=modes.device)
-        rows = torch.searchsorted(owners.contiguous(), clocks) + self.rank
-        each = torch.arange(PARTICLES, device=modes.device)[:, None]
-        self.trial = newton.draw(shared, problem, peaks.u[0, rows], peaks.energy[0, rows], departures[each, rows])
-        counts = torch.zeros_like(weights).scatter_add_(1, self.rank.T, torch.ones_like(self.trial.energy).T)
-        self.weights = (weights / counts)[clocks, self.rank]
-        self.weights = self.weights / self.weights.sum(0)
+        self.weights = (weights / counts)[clocks, rank]
+        self.weights /= self.weights.sum(0)
+
+        rows = torch.searchsorted(owners.contiguous(), clocks) + rank
+        departures = departures.gather(1, rows.unsqueeze(-1).expand(-1, -1, shared.drift.size))
+        size, parts = max(1, WORKSPACE // problem.batch.x.numel()), []
+        for some, moves in zip(rows.split(size), departures.split(size), strict=True):
+            trial = newton.draw(shared, problem, peaks.u[0, some], peaks.energy[0, some], moves)
+            parts.append((trial.flows.table.values, trial.latent, trial.latent_root))
+        values, self.latent, self.latent_root = (torch.cat(field) for field in zip(*parts, strict=True))
+        self.table = WarpTable(shared.drift.knots, values)
+
+    def only(self, clock: int, member: int) -> "Particles":
+        """Those of one series."""
+        own, one = object.__new__(Particles), (slice(clock, clock + 1), slice(member, member + 1))
+        batch, whitener, scale = self.problem
+        batch = Batch(*(field[one] for field in batch[:-1]), batch.anchors[one[0]])
+        own.shared, own.problem = self.shared, Problem(batch, whitener._replace(rows=whitener.rows[one]), scale[one])
+        own.weights, own.table = self.weights[:, one[0]], self.table._replace(values=self.table.values[:, one[0]])
+        own.latent, own.latent_root = self.latent[:, *one], self.latent_root[:, *one]
+        return own
+
+    def mixture(self, queries: Points, noise: Tensor) -> Mixture:
+        """The distribution at each query. ``noise`` is the variance to add there, relative to the series' size."""
+        kriging = krige(self.shared, self.problem.batch, queries)
+        (means, departures), sizes = self.conditioned(self.table, self._curves, queries, kriging)
+        weights = self.weights[:, self._clock(queries)]
+        variances = sizes.square() * (kriging.variance + noise) + (weights * departures.square()).sum(0)
+        return Mixture(weights, means, variances * tails().to(means)[:, None])
+
+    def joint(self, queries: Points) -> tuple[Tensor, Tensor]:
+        """The mean and the covariance of the function. Series on different clocks count as independent."""
+        kriging = krige(self.shared, self.problem.batch, queries)
+        (means, departures), sizes = self.conditioned(self.table, self._curves, queries, kriging)
+        clock = self._clock(queries)
+        weights = self.weights[:, clock]
+        mean, heavy = (weights * means).sum(0), weights * tails().to(means)[:, None]
+        spread = torch.cat([weights.sqrt() * (means - mean), (weights * heavy.sum(0)).sqrt() * departures])
+        sizes = heavy.sqrt() * sizes
+        covariance = spread.T @ spread + (sizes.T @ sizes) * error_covariance(self.shared, kriging, queries)
+        return mean, covariance * (clock[:, None] == clock)
+
+    def conditioned(self, table: WarpTable, curves: Tensor, queries: Points, kriging: Kriging) -> tuple[Tensor, Tensor]:
+        """Two sets of curves read through some warps, plus the residual that they leave, carried to the queries.
+
+        ``curves`` is ``2 x draws x rows x nodes``: means, which should meet the data, and departures from them,
+        which should vanish there. Also returns the residual's size at the queries.
+        """
+        values, sizes = self._read(table, curves, queries)
+        known, known_sizes = self._read(table, curves, kriging.known)
+        y = self.problem.batch.y.flatten()[kriging.index]
+        return values + sizes * kriging(torch.stack([y - known[0], -known[1]]) / known_sizes), sizes
+
+    def curves(self, latent: Tensor, latent_root: Tensor, latent_normals: Tensor, wobble: Tensor) -> Tensor:
+        """The argument of ``conditioned``, from standard normals for the positions and draws of the template's error."""
+        moves = newton.latent_departures(latent_root, latent_normals.expand_as(latent))
+        both = torch.einsum("kdgsr,crm->kdgscm", torch.stack([latent, moves]), self.shared.mean)
+        both[1] += torch.einsum("dgsr,dcrm->dgscm", latent + moves, wobble)
+        return both.flatten(2, 4)
 
     @cached_property
-    def curves(self) -> Tensor:
-        shared, trial = self.shared, self.trial
-        channels, factors, nodes = shared.mean.shape
-        wobble = (shared.template_root @ self._normals(channels * factors * nodes).T.reshape(channels, -1, PARTICLES)).view(channels, factors, nodes, -1)
-        moves = trial.latent_draws(self._normals(factors)[:, None, None].expand_as(trial.latent))
-        mean = torch.einsum("dgsr,crm->dgscm", trial.latent, shared.mean)
-        other = torch.einsum("dgsr,crm->dgscm", moves, shared.mean) + torch.einsum("dgsr,crmd->dgscm", trial.latent + moves, wobble)
-        return torch.stack([mean, other])
+    def _curves(self) -> Tensor:
+        mean = self.shared.mean
+        wobble = self.shared.wobble(_design(mean.numel(), 1).to(mean))
+        return self.curves(self.latent, self.latent_root, _design(mean.shape[1], 2).to(mean)[:, None, None], wobble)
 
-    @cached_property
-    def residuals(self) -> Tensor:
-        taps = self.shared.spline.taps(self.trial.times)
-        values = (self.curves.gather(-1, taps.index.flatten(-2).expand(2, *[-1] * 5)).view(2, *taps.index.shape) * taps.weights).sum(-1)
-        values[0] -= self.problem.batch.y
-        return values * -self.trial.weights
+    def _clock(self, points: Points) -> Tensor:
+        return points.row // self.problem.scale[0].numel()
 
-    @cached_property
-    def noise(self) -> Tensor:
-        learnt = self.shared.residual_parameters[:, NOISE].exp()
-        return torch.maximum(learnt - self.shared.dither, KEPT_DITHER * learnt)
+    def _read(self, table: WarpTable, curves: Tensor, points: Points) -> tuple[Tensor, Tensor]:
+        shared, nodes = self.shared, len(self.shared.nodes)
+        index, weights = shared.spline.taps(table.each(self._clock(points), points.x))
+        flat = (index + (points.row * nodes)[:, None]).flatten(1).expand(2, -1, -1)
+        values = torch.einsum(
+            "kdqt,dqt->kdq", curves.flatten(2).gather(-1, flat).unflatten(-1, index.shape[1:]), weights
+        )
+        profile = (shared.profile.take(index + (points.row % len(shared.profile) * nodes)[:, None]) * weights).sum(-1)
+        return values, profile.exp() * self.problem.scale.flatten()[points.row].sqrt()
 
-    def krige(self, query: Query) -> Kriging:
-        batch, parameters = self.problem.batch, self.shared.residual_parameters
-        shape = batch.x.shape
-        rows = (query.clock * shape[1] + query.member) * shape[2] + query.channel
-        x, seen = batch.x.flatten(), batch.seen.flatten()
-        keys = (batch.x.where(batch.seen, 40).clamp(-40, 40).flatten(0, 2) + 100 * torch.arange(shape[:3].numel())[:, None]).flatten()
-        after = torch.searchsorted(keys, query.x.detach().clamp(-39, 39) + 100 * rows)
-        after, which = after.unique(return_inverse=True) if False else torch.unique(after + rows, return_inverse=True)
-        owner = after // (shape[3] + 1)
-        offsets = torch.tensor([-1 - n for n in NEIGHBOURS[::-1]] + list(NEIGHBOURS), device=x.device)
-        places = (after % (shape[3] + 1))[:, None] + offsets
-        index = owner[:, None] * shape[3] + places.clamp(0, shape[3] - 1)
-        real = seen[index] & (places >= 0) & (places < shape[3])
-        channel = owner % shape[2]
-        covariance = residual_covariance(parameters[channel, None, None], (x[index].unsqueeze(-1) - x[index].unsqueeze(-2)).abs())
-        roots = inverse_root(covariance + torch.diag_embed(extra_noise(batch).flatten()[index] + self.noise[channel, None]), real)[which]
-        index = index[which]
-        projected = roots @ residual_covariance(parameters[query.channel, None], (query.x[:, None] - x[index]).abs()).unsqueeze(-1)
-        variance = parameters[query.channel, :NOISE].exp().sum(-1) - projected.square().sum((-2, -1))
-        return Kriging(index, (roots.mT @ projected).squeeze(-1), variance.clamp_min(0))
 
-    def mixture(self, query: Query, noise: bool = True) -> Mixture:
-        shared, table = self.shared, self.trial.flows.table
-        times = WarpTable(table.knots, table.values[:, query.clock])(query.x[:, None])[..., 0]
-        taps = shared.spline.taps(times)
-        rows = (query.clock * self.curves.shape[3] + query.member) * self.curves.shape[4] + query.channel
-        index = taps.index + (rows * len(shared.nodes))[:, None]
-        values = (self.curves.flatten(2).gather(-1, index.flatten(1).expand(2, -1, -1)).view(2, *index.shape) * taps.weights).sum(-1)
-        size = (shared.profile[query.channel[:, None], taps.index] * taps.weights).sum(-1).exp() * self.problem.scale[query.series].sqrt()
-        kriging = self.krige(query)
-        from amtgp.kernels.spline import Taps
-        values = values + size * Taps(kriging.neighbours, kriging.weights).read(self.residuals.flatten(2).flatten(0, 1).T.contiguous()).T.reshape(2, PARTICLES, -1)
-        weights = self.weights[:, query.clock]
-        variance = size.square() * (kriging.variance + noise * self.noise[query.channel]) + (weights * values[1].square()).sum(0)
-        import scipy.stats
-        m = torch.tensor(TAIL / scipy.stats.chi2.ppf((torch.arange(PARTICLES).numpy() * 27 % PARTICLES + 0.5) / PARTICLES, TAIL))
-        return Mixture(weights, values[0], variance * (m / m.mean() * INFLATE)[:, None])
-INFLATE = 1.15
+@cache
+def tails() -> Tensor:
+    """The factor on each particle's variance."""
+    # A stride that shares no factor with the count spreads the large factors over the modes.
+    levels = ((torch.arange(COUNT, device="cpu") * 29) % COUNT + 0.5).double() / COUNT
+    factors = torch.from_numpy(1 / scipy.special.chdtri(TAIL, levels.numpy()))
+    return INFLATE * factors / factors.mean()
+
+
+@cache
+def _design(size: int, seed: int) -> Tensor:
+    """``COUNT x size`` standard normals in opposite pairs, as nearly uncorrelated as that many can be."""
+    generator = torch.Generator().manual_seed(seed)
+    normals = torch.randn(max(PAIRS, size), min(PAIRS, size), generator=generator, dtype=torch.float64, device="cpu")
+    orthogonal = torch.linalg.qr(normals).Q * len(normals) ** 0.5
+    half = orthogonal if size <= PAIRS else orthogonal.T
+    return torch.stack([half, -half], 1).flatten(0, 1)

@@ -99,7 +99,9 @@ def _weigh(shared: Shared, trial: newton.Trial, laplace: newton.Laplace, owners:
     weights, order = weights.sort(dim=1, descending=True, stable=True)
     weights = weights[:, : 1 if shared.settings.warp == "map" else MODES]
     weights = torch.nn.functional.pad(weights * (weights > 1e-4), (0, MODES - weights.shape[1]))
-    return trial.u[0][rows.gather(1, order[:, :MODES])] * (weights > 0).unsqueeze(-1), weights / weights.sum(1, keepdim=True)
+    return trial.u[0][rows.gather(1, order[:, :MODES])] * (weights > 0).unsqueeze(-1), weights / weights.sum(
+        1, keepdim=True
+    )
 
 
 def _least(values: Tensor, owners: Tensor, clocks: int) -> Tensor:

@@ -1,6 +1,6 @@
 """Resilient backpropagation within bounds. ``torch.optim`` is avoided because it takes a second to load."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -8,28 +8,46 @@ from torch import Tensor
 from amtgp.kernels.covariances import Hyper
 
 GROWTH, SHRINKAGE = 1.2, 0.5
+RANGE = 50  # The largest step over the smallest.
 
 
 class Rprop:
-    """Parameters under Gaussian priors, each moved by the sign of its gradient with a step that adapts."""
+    """Parameters under Gaussian priors, each moved by the sign of its gradient with a step that adapts.
+
+    Args:
+        table: the parameters. They start at the centres of their priors.
+        like: gives the dtype and device.
+        step: the first step, for a parameter with a wide prior. No later one is more than twice that.
+        shape: leading dimensions, for several sets of the parameters.
+    """
 
     def __init__(self, table: Mapping[str, Hyper], like: Tensor, step: float, shape: tuple[int, ...] = ()) -> None:
         self.names = list(table)
         self.centre, self.spread, self.low, self.high = like.new_tensor(list(table.values())).T
         self.value = self.centre.expand(*shape, -1).clone()
-        self.largest = 2 * step * self.spread.clamp_max(2) / 2
+        self.largest = step * self.spread.clamp_max(2)
         self.steps, self.signs = self.largest / 2, torch.zeros_like(self.value)
 
-    def start(self, **values: float) -> None:
+    def centre_on(self, **values: float) -> None:
         """Set some parameters, and centre their priors there."""
         for name, value in values.items():
             self.value[..., self.names.index(name)] = self.centre[self.names.index(name)] = value
-        self.value = self.value.clamp(self.low, self.high)
+
+    def track(self, function: Callable[[Tensor], Tensor]) -> tuple[Tensor, Callable[..., None]]:
+        """``function`` of the parameters, and what takes a step given a loss's gradient in that value."""
+        with torch.enable_grad():
+            parameters = self.value.clone().requires_grad_()
+            output = function(parameters)
+
+        def descend(gradient: Tensor, free: Tensor | bool = True) -> None:
+            self.update(torch.autograd.grad(output, parameters, gradient)[0], free)
+
+        return output.detach(), descend
 
     def update(self, gradient: Tensor, free: Tensor | bool = True) -> None:
         """Descend a loss with this gradient plus the prior's, in the ``free`` parameters."""
         signs = (gradient + (self.value - self.centre) / self.spread.square()).nan_to_num().sign() * free
         agreement = signs * self.signs
-        steps = self.steps * torch.where(agreement > 0, GROWTH, torch.where(agreement < 0, SHRINKAGE, 1.0))
-        self.steps, self.signs = steps.clamp(self.largest / 50, self.largest), signs * (agreement >= 0)
-        self.value = (self.value - self.steps * signs).clamp(self.low, self.high)
+        steps = (self.steps * GROWTH).where(agreement > 0, (self.steps * SHRINKAGE).where(agreement < 0, self.steps))
+        self.steps, self.signs = steps.clamp(self.largest / RANGE, self.largest), signs * (agreement >= 0)
+        self.value = (self.value - self.steps * signs).clamp(self.low, self.high).where(signs != 0, self.value)

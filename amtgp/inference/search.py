@@ -46,7 +46,7 @@ def proposals(shared: Shared, batch: Batch) -> tuple[Tensor, Tensor]:
 
 def anchored(shared: Shared, anchors: Tensor, x: Tensor, t: Tensor, precision: Tensor) -> Tensor:
     """``Drift.through`` these pairs and through the landmarks."""
-    landmarks = anchors.nan_to_num(), shared.landmarks.expand_as(anchors), ANCHOR_PRECISION * ~anchors.isnan()
+    landmarks = anchors.nan_to_num(), shared.landmarks.expand_as(anchors), ANCHOR_PRECISION * (~anchors.isnan()).to(x)
     return shared.drift.through(*(torch.cat(both, 1) for both in zip((x, t, precision), landmarks, strict=True)))
 
 

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from amtgp.inference.drift import Drift, inducing_points
 from amtgp.inference.template import Template
-from amtgp.kernels.covariances import STIFFNESS, drift_covariance
+from amtgp.kernels.covariances import NOISE, STIFFNESS, drift_covariance
 from amtgp.kernels.spline import Spline, Taps
+
+LEAST_REAL_NOISE = 0.1  # The share of the learnt noise that is kept, however much of it the dither explains.
 
 
 @dataclass(frozen=True)
@@ -95,14 +97,29 @@ class Shared:
         return self.template.root()
 
     @cached_property
+    def noise(self) -> Tensor:
+        """The learnt noise variance of each channel, without the dither."""
+        learnt = self.residual_parameters[:, NOISE].exp()
+        return torch.maximum(learnt - self.dither, LEAST_REAL_NOISE * learnt)
+
+    @cached_property
     def latent_precision(self) -> Tensor:
         """The inverse of ``latent_covariance``."""
         return torch.linalg.inv(self.latent_covariance)
+
+    def wobble(self, normals: Tensor) -> Tensor:
+        """Draws of the template's error, ``draws x channels x factors x nodes``, from so many standard normals."""
+        columns = normals.reshape(len(normals), len(self.mean), -1).permute(1, 2, 0)
+        return (self.template_root @ columns).permute(2, 0, 1).unflatten(-1, self.mean.shape[1:])
 
     def read(self, taps: Taps) -> tuple[Tensor, Tensor]:
         """The template's curves (a last dimension for the factors) and the profile, at ``... x channels x points``."""
         values = by_channel(taps, len(self.nodes)).read(self._table)
         return values[..., :-1], values[..., -1]
+
+    def values(self, times: Tensor, latent: Tensor) -> Tensor:
+        """zᵀh(t), from ``... x channels x points`` times and ``... x factors`` positions."""
+        return (self.read(self.spline.taps(times))[0] @ latent[..., None, :, None]).squeeze(-1)
 
     @cached_property
     def _table(self) -> Tensor:

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from amtgp.data.collection import Batch
 from amtgp.inference import matching
+from amtgp.inference.drift import Drift
+from amtgp.inference.newton import ANCHOR_PRECISION
 from amtgp.inference.whitening import Blocks, Whitener
 from amtgp.kernels.covariances import NOISE, RESIDUAL
 
@@ -82,6 +84,13 @@ def affine_drifts(batch: Batch) -> Tensor:
     return drifts.view(clocks, 2)
 
 
+def landmark_drifts(batch: Batch, landmarks: Tensor, drift: Drift, rough: Tensor) -> Tensor:
+    """Inducing values that meet the landmarks. A clock with none keeps its ``rough`` ones."""
+    known = ~batch.anchors.isnan()
+    met = drift.through(batch.anchors.nan_to_num(), landmarks.expand_as(known), ANCHOR_PRECISION * known.to(rough))
+    return met.where(known.any(1, keepdim=True), rough)
+
+
 def latent_positions(batch: Batch, times: Tensor, most: int) -> Tensor:
     """``clocks x members x factors``: the leading principal components of the series at ``times``."""
     seen = times[batch.used]
@@ -106,7 +115,9 @@ def resample(x: Tensor, y: Tensor, used: Tensor, grid: Tensor) -> matching.Refer
     before, after = torch.minimum((after - 1).clamp_min(0), last), torch.minimum(after, last)
     x = x.nan_to_num(posinf=0)
     low, high = x.gather(-1, before), x.gather(-1, after)
-    values = torch.lerp(y.gather(-1, before), y.gather(-1, after), ((grid - low) / (high - low).clamp_min(1e-12)).clamp(0, 1))
+    values = torch.lerp(
+        y.gather(-1, before), y.gather(-1, after), ((grid - low) / (high - low).clamp_min(1e-12)).clamp(0, 1)
+    )
     usual = (x.gather(-1, last) - x[..., :1]) / last.clamp_min(1)
     near = torch.minimum((grid - low).abs(), (grid - high).abs()) < usual.clamp_min(GAP / 4) * 1.01
     known = near & (x[..., :1] - GAP / 4 < grid) & (grid < x.gather(-1, last) + GAP / 4) & used.any(-1, keepdim=True)

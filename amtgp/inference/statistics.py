@@ -30,6 +30,12 @@ class Draws(NamedTuple):
         """Those of a trial."""
         return cls(trial.times, trial.weights, trial.latent, torch.cholesky_inverse(trial.latent_root))
 
+    def rotated(self, matrix: Tensor) -> "Draws":
+        """With ``matrix @ z`` for each position z."""
+        return self._replace(
+            latent=self.latent @ matrix.T, latent_covariance=matrix @ self.latent_covariance @ matrix.T
+        )
+
     def second_moments(self) -> Tensor:
         """E[zzᵀ]."""
         return self.latent_covariance + self.latent.unsqueeze(-1) * self.latent.unsqueeze(-2)
@@ -40,7 +46,9 @@ def gather(spline: Spline, problem: Problem, draws: Draws) -> Statistics:
     batch, nodes = problem.batch, len(spline)
     count, channels, factors = len(draws.times), batch.x.shape[2], draws.latent.shape[-1]
     precision, shift, squares, gram = (batch.x.new_zeros(()) for _ in range(4))
-    for times, weights, latent, moments in zip(draws.times, draws.weights, draws.latent, draws.second_moments(), strict=True):
+    for times, weights, latent, moments in zip(
+        draws.times, draws.weights, draws.latent, draws.second_moments(), strict=True
+    ):
         index, shares = spline.taps(times)
         columns = Taps(index, shares * weights.unsqueeze(-1)).dense(nodes + 1)
         columns[..., -1] = batch.y * weights
@@ -50,6 +58,10 @@ def gather(spline: Spline, problem: Problem, draws: Draws) -> Statistics:
         shift = shift + latent.flatten(0, 1).T @ grams[..., :-1, -1]
         squares, gram = squares + grams[..., -1, -1].sum(), gram + grams[..., :-1, :-1].sum(1)
     precision = precision.view(channels, factors, factors, nodes + 1, nodes + 1)[..., :-1, :-1].transpose(2, 3)
-    constant = problem.whitener.log_normaliser().sum() + ((draws.weights.log() * batch.seen).sum() - squares / 2) / count
+    constant = (
+        problem.whitener.log_normaliser().sum() + ((draws.weights.log() * batch.seen).sum() - squares / 2) / count
+    )
     weight = (batch.used.sum(-1) / problem.scale).sum((0, 1))
-    return Statistics(precision.flatten(1, 2).flatten(2) / count, shift.flatten(1) / count, constant, gram / count, weight)
+    return Statistics(
+        precision.flatten(1, 2).flatten(2) / count, shift.flatten(1) / count, constant, gram / count, weight
+    )

@@ -38,6 +38,13 @@ class Statistics(NamedTuple):
     gram: Tensor
     weight: Tensor
 
+    @classmethod
+    def zeros(cls, mean: Tensor) -> "Statistics":
+        """Those of no data, for a template with this mean."""
+        (channels, _, nodes), size = mean.shape, mean[0].numel()
+        shapes = (channels, size, size), (channels, size), (), (channels, nodes, nodes), (channels,)
+        return cls(*map(mean.new_zeros, shapes))
+
     def blend(self, other: "Statistics", own: float, others: float) -> "Statistics":
         """A weighted sum."""
         return Statistics(*(own * mine + others * theirs for mine, theirs in zip(self, other, strict=True)))
@@ -62,6 +69,16 @@ class Template(NamedTuple):
     def trace(self, matrix: Tensor) -> Tensor:
         """``channels x factors x factors``: E[δ matrix δᵀ], with δ the curves less their mean."""
         return (self.covariance * matrix[..., None, :, None, :]).sum((-3, -1))
+
+    def doubt(self, sums: Statistics) -> Tensor:
+        """The precision that this uncertainty adds to a latent position, for an average point of each channel."""
+        return self.trace(sums.gram) / sums.weight.clamp_min(1e-9)[:, None, None]
+
+    def prior_gradient(self, precision: Tensor) -> Tensor:
+        """That of the KL divergence in the prior's covariance, given its ``precision``."""
+        curves = self.mean.flatten(0, 1)
+        moments = curves.T @ curves + self.covariance.diagonal(dim1=1, dim2=3).sum((0, -1))
+        return 0.5 * (len(curves) * precision - precision @ moments @ precision)
 
     def root(self) -> Tensor:
         """A Cholesky factor of the covariance, over factors and nodes together."""

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from amtgp.kernels.latents import LatentPositions
 from amtgp.warps.process import FlowWarp, standard_normals
-from amtgp.warps.table import locate
 
 
 class AlignedMultitaskKernel(Kernel):
@@ -52,7 +51,9 @@ class AlignedMultitaskKernel(Kernel):
         super().__init__(active_dims=active_dims)
         groups = torch.arange(num_tasks) if warp_group is None else torch.as_tensor(warp_group).clone()
         if groups.shape != (num_tasks,):
-            raise ValueError(f"warp_group must hold a number for each of the {num_tasks} tasks; got {tuple(groups.shape)}")
+            raise ValueError(
+                f"warp_group must hold a number for each of the {num_tasks} tasks; got {tuple(groups.shape)}"
+            )
         self.register_buffer("warp_group", whole_numbers(groups, warp.num_warps if warp else num_tasks, "warp"))
         self.warp, self.num_tasks, self.latent_dim = warp, num_tasks, latent_dim
         coupled = 0 if warp is None or warp.point_estimate else warp.variational_mean.shape[-1]
@@ -102,15 +103,13 @@ class AlignedMultitaskKernel(Kernel):
             shared = standard_normals((normals, len(warps), self.num_normals - self.latent_dim), x)
         else:
             numbers = torch.arange(self.num_tasks, device=x.device)
-            firsts = torch.full_like(numbers, self.num_tasks).repeat(-(-int(warps.max() + 1) // self.num_tasks))
+            firsts = numbers.new_full((int(self.warp_group.max()) + 1,), self.num_tasks)
             firsts = firsts.scatter_reduce(0, self.warp_group, numbers, "amin")[warps]
             own, shared = normals[:, tasks, : self.latent_dim], normals[:, firsts, self.latent_dim :]
         rest = x[..., :-1].expand(len(own), *x.shape[:-1], -1)
         if self.warp:
-            table = self.warp.table(shared, warps)
-            cell, fraction = locate(table.knots, x[..., 0])
-            times = torch.lerp(table.values[:, which[task], cell], table.values[:, which[task], cell + 1], fraction)
-            rest = torch.cat([times.unsqueeze(-1), rest[..., 1:]], -1)
+            times = self.warp.table(shared, warps).each(which[task].flatten(), x[..., 0].flatten())
+            rest = torch.cat([times.view_as(rest[..., :1]), rest[..., 1:]], -1)
         return torch.cat([self.latents(own, shared[:, which], tasks)[:, task], rest], -1)
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False) -> Tensor:

@@ -116,8 +116,15 @@ def residual_spectrum(parameters: Tensor, frequencies: Tensor) -> Tensor:
 def _decay(exponent: Tensor) -> Tensor:
     return (-exponent).clamp_min(UNDERFLOW).exp()
 
+
 DK = 1
+
+
 def _fast(r):
-    if DK == 0: return _decay(r.square() / 2)
-    if DK == 1: r = r * 5**.5; return (1 + r + r * r / 3) * _decay(r)
-    r = r * 3**.5; return (1 + r) * _decay(r)
+    if DK == 0:
+        return _decay(r.square() / 2)
+    if DK == 1:
+        r = r * 5**0.5
+        return (1 + r + r * r / 3) * _decay(r)
+    r = r * 3**0.5
+    return (1 + r) * _decay(r)

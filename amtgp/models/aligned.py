@@ -102,7 +102,9 @@ class AlignedMTGP(gpytorch.models.ApproximateGP):
 
     def warp(self, inputs: Tensor, num_samples: int | None = None) -> Tensor:
         """``samples x points``: where ``inputs`` lie on the common clock, under the draws of evaluation mode."""
-        return self.covar_module.embed(inputs[..., [0, -1]], self.fixed_normals(num_samples or self.num_samples))[..., -1]
+        return self.covar_module.embed(inputs[..., [0, -1]], self.fixed_normals(num_samples or self.num_samples))[
+            ..., -1
+        ]
 
     def fixed_normals(self, count: int) -> Tensor:
         """The standard normals behind the draws of evaluation mode."""

@@ -90,7 +90,9 @@ class ProductStrategy(_VariationalStrategy):
 
     def _whitened(self, kernel: Kernel, inducing: Tensor, points: Tensor) -> Tensor:
         cross = kernel(points.flatten(0, -2), inducing).to_dense()
-        solved = torch.linalg.solve_triangular(kernel_root(kernel, inducing, self.jitter).T, cross, upper=True, left=False)
+        solved = torch.linalg.solve_triangular(
+            kernel_root(kernel, inducing, self.jitter).T, cross, upper=True, left=False
+        )
         return solved.view(*points.shape[:-1], len(inducing))
 
 

@@ -65,7 +65,9 @@ class FlowWarp(gpytorch.Module):
             raise ValueError("num_warps, num_slices and steps must be at least 1, and num_knots at least 2")
         width = high - low
         if kernel is None:
-            kernel = ScaleKernel(MaternKernel(2.5, lengthscale_constraint=positive()), outputscale_constraint=positive())
+            kernel = ScaleKernel(
+                MaternKernel(2.5, lengthscale_constraint=positive()), outputscale_constraint=positive()
+            )
             kernel.initialize(**{"outputscale": (0.05 * width) ** 2, "base_kernel.lengthscale": 0.2 * width})
         if not isinstance(inducing_points, Tensor):
             inducing_points = torch.linspace(low, high, inducing_points)

@@ -35,14 +35,27 @@ class WarpTable(NamedTuple):
         """The inputs whose images are ``t``."""
         values, t = _broadcast(self.values, t)
         cell = (torch.searchsorted(values.contiguous(), t.contiguous()) - 1).clamp(0, len(self.knots) - 2)
-        low = values.gather(-1, cell)
-        rise = (values.gather(-1, cell + 1) - low).clamp_min(torch.finfo(t.dtype).tiny)
-        return self.knots[0] + (cell + (t - low) / rise) * spacing(self.knots)
+        return self._solve(values, cell, cell, t)
 
-    def slope(self, x: Tensor) -> Tensor:
-        """The slope at ``x``, made continuous by central differences."""
-        step = spacing(self.knots)
-        return (self(x + step / 2) - self(x - step / 2)) / step
+    def each(self, which: Tensor, x: Tensor) -> Tensor:
+        """The image of each of ``... x points`` under its own map: ``which`` indexes the last leading dimension."""
+        cell, fraction = locate(self.knots, x)
+        return interpolate(self.values.flatten(-2), which * len(self.knots) + cell, fraction)
+
+    def each_inverse(self, which: Tensor, t: Tensor) -> Tensor:
+        """The inverse of ``each``, by bisection."""
+        size = len(self.knots)
+        values, t = _broadcast(self.values.flatten(-2), t)
+        cell = torch.zeros_like(t, dtype=torch.long)
+        for power in reversed(range(size.bit_length())):
+            further = (cell + 2**power).clamp_max(size - 2)
+            cell = further.where(values.gather(-1, which * size + further) < t, cell)
+        return self._solve(values, which * size + cell, cell, t)
+
+    def _solve(self, values: Tensor, place: Tensor, cell: Tensor, t: Tensor) -> Tensor:
+        low = values.gather(-1, place)
+        rise = (values.gather(-1, place + 1) - low).clamp_min(torch.finfo(t.dtype).tiny)
+        return self.knots[0] + (cell + (t - low) / rise) * spacing(self.knots)
 
 
 def spacing(knots: Tensor) -> Tensor:

@@ -1,0 +1,55 @@
+"""Points that look wild before any model is fitted. They are set aside until the model can judge them."""
+
+import torch
+from torch import Tensor
+
+SPIKE = 8.0  # A spike departs from the running median by this many times the usual departure,
+ISOLATION = 0.25  # and its neighbours by at most this share of that.
+EXCESS = 5.0  # Or a point lies this many times further out than its series, and than any typical series, goes.
+WINDOW = 0.05  # Spikes of one sign within this share of the time range, in most series, are signal.
+
+
+def suspects(x: Tensor, y: Tensor, counts: Tensor) -> Tensor:
+    """A flag for each point of a collection, in any units. ``counts`` is ``series x channels``."""
+    flags = torch.zeros_like(y, dtype=torch.bool)
+    channel = torch.repeat_interleave(counts.flatten()) % counts.shape[1]
+    for number, lengths in enumerate(counts.T):
+        own = channel == number
+        if lengths.any():
+            flags[own] = _in_channel(x[own], y[own], lengths[lengths > 0])
+    return flags
+
+
+def _in_channel(x: Tensor, y: Tensor, counts: Tensor) -> Tensor:
+    series, starts = torch.repeat_interleave(counts), counts.cumsum(0) - counts
+    first, last = starts[series], (starts + counts - 1)[series]
+    places = torch.arange(len(y), device=y.device)
+
+    def shifted(values: Tensor, offset: int) -> Tensor:
+        """Mirrored at the ends of each series."""
+        other = places + offset
+        return values[torch.minimum(first + (other - first).abs(), 2 * last - other).clamp(first, last)]
+
+    smooth = torch.stack([shifted(y, offset) for offset in range(-2, 3)], 1).median(1).values
+    departure = (y - smooth).abs()
+    distance = (y - smooth.median()).abs()
+    reach = y.new_zeros(len(counts)).scatter_reduce_(0, series, (smooth - smooth.median()).abs(), "amax").median()
+    rough = (y - (shifted(y, -1) + shifted(y, 1)) / 2).abs()
+    usual = torch.maximum(_quantiles(rough, series, counts, 0.5), rough.median())
+    calm = torch.maximum(shifted(departure, -1), shifted(departure, 1)) < ISOLATION * departure
+    spikes = calm & (departure > SPIKE * usual) & (departure > reach / 2)
+    far = (distance > EXCESS * reach) & (distance > EXCESS * _quantiles(distance, series, counts, 0.9)) & (reach > 0)
+    flags = (spikes | far) & (counts[series] > 4)
+    for side in (y > smooth, y < smooth):
+        times = x[flags & side].sort().values
+        half = WINDOW * (x.max() - x.min())
+        near = torch.searchsorted(times, x + half, right=True) - torch.searchsorted(times, x - half)
+        flags &= ~(side & (near >= max(3, 0.6 * len(counts))))
+    return flags
+
+
+def _quantiles(values: Tensor, series: Tensor, counts: Tensor, level: float) -> Tensor:
+    """For each point, the quantile of ``values`` within its series."""
+    order = values.argsort()
+    order = order[series[order].argsort(stable=True)]
+    return values[order[counts.cumsum(0) - counts + (level * (counts - 1)).long()]][series]
