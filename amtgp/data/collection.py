@@ -10,7 +10,8 @@ from torch import Tensor
 
 BLOCK = 16  # A padded series is a whole number of blocks.
 RUN = 4  # A thinned series keeps runs of neighbours, which show its noise.
-BATCH_POINTS = 2**15  # Padded points worked on at once.
+BATCH_POINTS = 2**14  # Padded points worked on at once: about what the processor's cache holds.
+ACCELERATED = 32  # How many times more on a GPU, where the cost is in the number of operations.
 CLOCK_POINTS = 64  # A clock costs about as much as this many points, however few it has.
 WILDEST = 30.0  # An outlier's value is cut here, in standard deviations.
 
@@ -122,8 +123,9 @@ class Collection:
             self.x[source].where(counts > 0, 0), y, seen, wild, self.noise[source], source, self.anchors[clocks]
         )
 
-    def split(self, clocks: Tensor, points: int = BATCH_POINTS) -> Iterator[Tensor]:
+    def split(self, clocks: Tensor, points: int | None = None) -> Iterator[Tensor]:
         """``clocks`` in groups of like size, so that a batch holds about ``points`` points and little padding."""
+        points = (points or BATCH_POINTS) * (1 if clocks.is_cpu else ACCELERATED)
         members, lengths = self.sizes[clocks], self.lengths[clocks]
         kinds = members.log2().ceil() * 64 + (2 * lengths.log2()).ceil()
         for kind in kinds.unique():

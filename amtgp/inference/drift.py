@@ -1,7 +1,6 @@
 """Warps in ``fit``: flows of a drift that is a spline through its inducing values."""
 
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,13 +30,6 @@ def knots(like: Tensor) -> Tensor:
     return torch.linspace(-REACH, REACH, KNOTS, dtype=like.dtype).to(like)
 
 
-class Flows(NamedTuple):
-    """Warps, and where each knot was on the way: ``(STEPS + 1) x ... x knots``."""
-
-    table: WarpTable
-    path: Tensor
-
-
 class Drift:
     """The prior of the inducing values u, and the warps that they give. Without a covariance nothing is warped."""
 
@@ -59,24 +51,29 @@ class Drift:
         """That of ``count`` KL divergences in the prior's covariance, given the sum of their E[vvᵀ]."""
         return 0.5 * self._inverse_root.T @ (count * torch.eye(self.size).to(moments) - moments) @ self._inverse_root
 
-    def flows(self, u: Tensor) -> Flows:
-        """The warps of ``... x inducing`` values."""
-        drift = u @ self.basis.T
-        if not self.size:
-            return Flows(WarpTable(self.knots, self.knots + drift), drift)
-        path = trajectory(self.knots, drift.unsqueeze(-2), steps=STEPS).values
-        return Flows(WarpTable.increasing(self.knots, path[-1]), path)
+    def path(self, u: Tensor) -> Tensor:
+        """Where each knot is after each step, for ``... x inducing`` values: ``... x (STEPS + 1) x knots``."""
+        drift = (u @ self.basis.T).unsqueeze(-2)
+        return trajectory(self.knots, drift, steps=STEPS).values.movedim(0, -2) if self.size else self.knots + drift
 
-    def sensitivity(self, flows: Flows) -> Tensor:
+    def end(self, path: Tensor) -> WarpTable:
+        """The warps at the end of a path."""
+        return WarpTable.increasing(self.knots, path[..., -1, :])
+
+    def warps(self, u: Tensor) -> WarpTable:
+        """Those of ``... x inducing`` values."""
+        return self.end(self.path(u))
+
+    def sensitivity(self, path: Tensor) -> Tensor:
         """The derivative of each knot's image in v: ``... x knots x size``.
 
         A push on the drift at u(τ) moves the image by g′ / u′(τ); Simpson's rule sums that over τ.
         """
-        slopes = torch.gradient(flows.path, dim=-1)[0].clamp_min(1e-4)
+        slopes = torch.gradient(path, dim=-1)[0].clamp_min(1e-4).mT
         simpson = slopes.new_tensor([1] + [4, 2] * (STEPS // 2 - 1) + [4, 1]) / (3 * STEPS)
-        weights = (slopes[-1] / slopes).movedim(0, -1) * simpson
-        index, shares = linear_taps(self.knots, flows.path.movedim(0, -1).clamp(-REACH, REACH))
-        return Taps(index.flatten(-2), (shares * weights.unsqueeze(-1)).flatten(-2)).read(self._features)
+        index, shares = linear_taps(self.knots, path.mT.clamp(-REACH, REACH))
+        weights = shares * (slopes[..., -1:] / slopes * simpson).unsqueeze(-1)
+        return Taps(index.flatten(-2), weights.flatten(-2)).read(self._features)
 
     def through(self, x: Tensor, t: Tensor, precision: Tensor) -> Tensor:
         """The likeliest u whose warp takes ``x`` to ``t`` with these precisions; each is ``clocks x pairs``."""
@@ -87,7 +84,7 @@ class Drift:
         # The drift at the midpoint is the displacement, but for a third-order error that the corrections remove.
         u = (gain @ (t - x).unsqueeze(-1)).squeeze(-1)
         for _ in range(CORRECTIONS):
-            error = self.flows(u).table(x) - x - (features @ self.whiten(u).unsqueeze(-1)).squeeze(-1)
+            error = self.warps(u)(x) - x - (features @ self.whiten(u).unsqueeze(-1)).squeeze(-1)
             u = (gain @ (t - x - error).unsqueeze(-1)).squeeze(-1)
         return u
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from amtgp.data.collection import Batch, Collection
 from amtgp.inference import placing
 from amtgp.inference.kriging import Points
-from amtgp.inference.newton import Problem
+from amtgp.inference.newton import Problem, Trial
 from amtgp.inference.particles import Particles
 from amtgp.inference.shared import Shared
 from amtgp.inference.whitening import Whitener
@@ -57,14 +57,14 @@ class Fitted:
             new.place(clocks, new.modes[clocks, 0] if (clocks < len(self.modes)).any() else None)
         return new
 
-    def place(self, clocks: Tensor, incumbent: Tensor | None = None) -> Problem:
-        """Place one batch of clocks, and record the result."""
-        problem, placement = placing.place(self.shared, self.collection.batch(clocks), incumbent)
+    def place(self, clocks: Tensor, incumbent: Tensor | None = None) -> tuple[Problem, Trial]:
+        """Place one batch of clocks and record the result. Also returns the series under their likeliest warps."""
+        problem, trial, placement = placing.place(self.shared, self.collection.batch(clocks), incumbent)
         members, batch = self.collection.members(clocks), problem.batch
-        self.scale[members[members >= 0]] = placement.scale[members >= 0]
-        self.collection.wild[batch.source[batch.seen]] = placement.wild[batch.seen]
+        self.scale[members[members >= 0]] = problem.scale[members >= 0]
+        self.collection.wild[batch.source[batch.seen]] = batch.wild[batch.seen]
         self.modes[clocks], self.weights[clocks] = placement.modes, placement.weights
-        return problem
+        return problem, trial
 
     def placed(self, clocks: Tensor) -> Tensor:
         """``clocks``, once each is placed."""
@@ -88,7 +88,7 @@ class Fitted:
         values = weights.new_zeros(len(clocks), len(drift.knots))
         for pairs in weights.nonzero().split(TABLES):
             rows, ranks = pairs.T
-            tables = drift.flows(self.modes[clocks[rows], ranks]).table
+            tables = drift.warps(self.modes[clocks[rows], ranks])
             values.index_add_(0, rows, weights[rows, ranks, None] * tables.values)
         return WarpTable(drift.knots, values)
 
@@ -110,7 +110,7 @@ class Fitted:
     def queries(self, x: Tensor, series: Tensor, channel: Tensor) -> Iterator[tuple[Particles, Tensor, Points]]:
         """As ``particles``, for points of series."""
         for particles, entries, places in self.particles(self.collection.clock[series]):
-            members, channels = particles.problem.scale.shape[1:]
+            members, channels = particles.scale.shape[1:]
             rows = (places * members + self.collection.member[series[entries]]) * channels + channel[entries]
             yield particles, entries, Points(x[entries], rows)
 

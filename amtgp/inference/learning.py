@@ -28,7 +28,7 @@ AVERAGE_FROM = 24  # The template's statistics become a running average.
 ROUNDS = (32, 60)  # The fewest and the most.
 WINDOW = 4  # Learning stops when the bound's mean over so many rounds has risen by less than
 TOLERANCE = 0.01  # this, in nats a point, since the window before.
-SEARCH_STEPS = 4
+SEARCH_STEPS = 6
 LEAST_SPAN = 0.1
 FIRST_DRIFT = 0.03  # Added to the spread of the first shifts and stretches.
 LINEAR = False
@@ -96,7 +96,7 @@ class Learner:
         self.drift_kernel.value[:2] = (affine.square().mean(0) + FIRST_DRIFT**2).log() / 2
         if batch.anchors.numel():
             self.u = start.landmark_drifts(batch, self.landmarks, drift, self.u)
-        return drift.flows(self.u).table(batch.x.flatten(1)).view_as(batch.x)
+        return drift.warps(self.u)(batch.x.flatten(1)).view_as(batch.x)
 
     def _update_shared(self, problem: Problem, number: int) -> tuple[Shared, Tensor]:
         """The template and the priors given the draws, and the bound. The kernels step, for the next round."""
@@ -157,11 +157,13 @@ class Learner:
         """A step for every warp, and fresh draws. The drift's kernel steps too."""
         batch, drift = self.batch, shared.drift
         if number in SEARCH and drift.size:
-            self.u = placing.find_modes(shared, problem, self.u, SEARCH_STEPS).modes[:, 0]
+            self.u = placing.likeliest(shared, problem, self.u, SEARCH_STEPS)
         trial = newton.evaluate(shared, problem, self.u[None])
         laplace = newton.linearise(shared, problem, trial)
         target = drift.whiten(self.u) + laplace.step
-        self.u, energy, self.reach = newton.advance(shared, problem, trial, laplace, self.reach)
+        tried = newton.evaluate(shared, problem, trial.u + self.reach[:, None] * (laplace.step @ drift.root.T))
+        accepted, energy = tried.energy[0] <= trial.energy[0], torch.fmin(tried.energy, trial.energy)
+        self.u, self.reach = tried.u[0].where(accepted[:, None], self.u), newton.adapted(self.reach, accepted)
         if number in SEARCH:
             self.batch = batch._replace(wild=outliers.reconsider(shared, problem, trial))
         squares, counts = newton.log_mean_square(shared, problem, trial), batch.used.sum(-1).to(self.u).sqrt()
@@ -184,7 +186,7 @@ class Learner:
             common = self.u[self.real.any(1)].mean(0)
             self.u, self.draws = (
                 self.u - common,
-                self.draws._replace(times=drift.flows(-common).table(self.draws.times)),
+                self.draws._replace(times=drift.warps(-common)(self.draws.times)),
             )
         return shared
 

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from amtgp.data.collection import Batch
-from amtgp.inference.drift import Flows, linear_taps
+from amtgp.inference.drift import linear_taps
 from amtgp.inference.shared import Shared
 from amtgp.inference.whitening import Whitener
 from amtgp.kernels.spline import Taps
+from amtgp.warps.table import WarpTable
 from fpdgp.gaussian import root
 
 ANCHOR_PRECISION = 1e8  # Of a landmark's place on the common clock.
-STEP_SIZES = (1.0, 0.3)
-TOLERATED = 1.5  # A draw is pulled towards its mode if it costs more than this many times a parameter.
+REACH_GROWTH, REACH_SHRINKAGE, LEAST_REACH = 2.0, 0.3, 1e-3
+TOLERATED = 3.0  # A draw is pulled towards its mode if it costs this many times what the quadratic expects.
 POOLING = (8.0, 0.25)  # A series' scale is pooled with the others as by so many points, plus this share of its own.
 MOST_POOLING = (0.5, 16.0)  # But its log moves by at most the first plus the second over the number of points.
 
@@ -39,7 +40,7 @@ class Trial(NamedTuple):
 
     Attributes:
         u: the drift's inducing values.
-        flows: the warps.
+        path: where each knot is after each step of the flow, ``... x (steps + 1) x knots``; the last is the warp.
         times: the points on the common clock.
         weights: the inverse size of the residual at each point.
         columns: the template's curves and then y, times the weights, whitened.
@@ -49,13 +50,17 @@ class Trial(NamedTuple):
     """
 
     u: Tensor
-    flows: Flows
+    path: Tensor
     times: Tensor
     weights: Tensor
     columns: Tensor
     latent: Tensor
     latent_root: Tensor
     energy: Tensor
+
+    def take(self, clocks: Tensor) -> "Trial":
+        """Some of the clocks."""
+        return Trial(*(field[:, clocks] for field in self))
 
     def misfit(self) -> Tensor:
         """The whitened residual."""
@@ -90,8 +95,9 @@ class Laplace(NamedTuple):
 def evaluate(shared: Shared, problem: Problem, u: Tensor) -> Trial:
     """The series under the warps of ``draws x clocks x inducing`` values."""
     batch = problem.batch
-    flows = shared.drift.flows(u)
-    times = flows.table(batch.x.flatten(1)).view(len(u), *batch.x.shape)
+    path = shared.drift.path(u)
+    table = shared.drift.end(path)
+    times = table(batch.x.flatten(1)).view(len(u), *batch.x.shape)
     curves, profile = shared.read(shared.spline.taps(times))
     weights = (-profile).exp() * problem.scale.rsqrt().unsqueeze(-1)
     columns = torch.cat([curves, batch.y.expand_as(times).unsqueeze(-1)], -1).mul_(weights.unsqueeze(-1))
@@ -106,8 +112,8 @@ def evaluate(shared: Shared, problem: Problem, u: Tensor) -> Trial:
     members = 0.5 * (gram[..., -1, -1] - (shift * latent).sum(-1)) + factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
     energy = members.sum(-1) + (profile * used).flatten(2).sum(-1) + 0.5 * shared.drift.whiten(u).square().sum(-1)
     if batch.anchors.numel():
-        energy = energy + 0.5 * _anchor_misfit(shared, batch, flows).square().sum(-1)
-    return Trial(u, flows, times, weights, columns, latent, factor, energy)
+        energy = energy + 0.5 * _anchor_misfit(shared, batch, table).square().sum(-1)
+    return Trial(u, path, times, weights, columns, latent, factor, energy)
 
 
 def linearise(shared: Shared, problem: Problem, trial: Trial) -> Laplace:
@@ -117,7 +123,7 @@ def linearise(shared: Shared, problem: Problem, trial: Trial) -> Laplace:
     precision, gradient = torch.eye(drift.size).to(v).expand(len(v), -1, -1), -v
     if not drift.size:
         return Laplace(precision, v, v.sum(-1), trial.latent[0].unsqueeze(-1)[..., :0])
-    sensitivity = drift.sensitivity(trial.flows)[0]
+    sensitivity = drift.sensitivity(trial.path)[0]
 
     def jacobian(x: Tensor, factors: Tensor) -> Tensor:
         index, shares = linear_taps(drift.knots, x)
@@ -132,31 +138,29 @@ def linearise(shared: Shared, problem: Problem, trial: Trial) -> Laplace:
     if batch.anchors.numel():
         known = ~batch.anchors.isnan()
         rows = torch.cat([rows, jacobian(batch.anchors.nan_to_num(), known.to(v) * ANCHOR_PRECISION**0.5)], 1)
-        misfit = torch.cat([misfit, _anchor_misfit(shared, batch, trial.flows)[0]], 1)
+        misfit = torch.cat([misfit, _anchor_misfit(shared, batch, drift.end(trial.path))[0]], 1)
     factor = root(precision.baddbmm(rows.mT, rows).baddbmm(cross.flatten(1, 2).mT, coupling.flatten(1, 2)))
     gradient = gradient + (misfit.unsqueeze(-2) @ rows).squeeze(-2)
     step = torch.cholesky_solve(gradient.unsqueeze(-1), factor).squeeze(-1)
     return Laplace(factor, step, 0.5 * (gradient * step).sum(-1), coupling)
 
 
-def advance(shared: Shared, problem: Problem, trial: Trial, laplace: Laplace, reach: Tensor) -> tuple[Tensor, ...]:
-    """The best of a few steps and of staying: the new u, its energy, and the share of a step to try next."""
-    sizes = reach * reach.new_tensor(STEP_SIZES)[:, None]
-    tried = evaluate(shared, problem, trial.u + sizes.unsqueeze(-1) * (laplace.step @ shared.drift.root.T))
-    energy, best = torch.cat([tried.energy, trial.energy]).nan_to_num(torch.inf).min(0)
-    u = torch.cat([tried.u, trial.u])[best, torch.arange(len(best), device=best.device)]
-    return u, energy, (reach * reach.new_tensor([3.0, 1.0, 0.1])[best]).clamp(1e-3, 1)
+def adapted(reach: Tensor, accepted: Tensor) -> Tensor:
+    """The share of a full step to try next."""
+    return (reach * REACH_GROWTH).where(accepted, reach * REACH_SHRINKAGE).clamp(LEAST_REACH, 1)
 
 
 def draw(shared: Shared, problem: Problem, modes: Tensor, energy: Tensor, departures: Tensor) -> Trial:
     """The series under warps drawn about their modes. Where the quadratic fails, a draw is pulled back."""
     moves = departures @ shared.drift.root.T
     trial = evaluate(shared, problem, modes + moves)
-    excess = (trial.energy - energy) / (TOLERATED * max(shared.drift.size, 1))
-    if (excess > 1).any():
-        trial = evaluate(
-            shared, problem, modes + moves * (TOLERATED * 2 * excess).rsqrt().where(excess > 1, 1).unsqueeze(-1)
-        )
+    expected = 0.5 * max(shared.drift.size, 1)
+    excess = (trial.energy - energy) / expected
+    draws, clocks = (excess > TOLERATED).nonzero().T
+    if len(clocks):
+        pulled = modes.expand_as(moves)[draws, clocks] + moves[draws, clocks] * excess[draws, clocks, None].rsqrt()
+        for old, new in zip(trial, evaluate(shared, problem.take(clocks), pulled[None]), strict=True):
+            old[draws, clocks] = new[0]
     return trial
 
 
@@ -172,8 +176,7 @@ def residual(shared: Shared, batch: Batch, trial: Trial) -> Tensor:
 
 def log_mean_square(shared: Shared, problem: Problem, trial: Trial) -> Tensor:
     """That of the whitened residual of each series and channel at unit scale, for a trial with one draw."""
-    dither = shared.dither * problem.whitener.rows.square().sum((-3, -2, -1))
-    squares = (trial.misfit()[0].square().sum(-1) + dither) * problem.scale
+    squares = (trial.misfit()[0].square().sum(-1) + shared.dither * problem.whitener.trace) * problem.scale
     return ((squares + 0.5) / (problem.batch.used.sum(-1) + 0.5)).log()
 
 
@@ -187,6 +190,6 @@ def pooled_scale(shared: Shared, batch: Batch, log_mean_squares: Tensor) -> Tens
     return (own - (own * borrowed / (borrowed + count)).clamp(-most, most)).exp()
 
 
-def _anchor_misfit(shared: Shared, batch: Batch, flows: Flows) -> Tensor:
-    misfit = shared.landmarks - flows.table(batch.anchors.nan_to_num())
+def _anchor_misfit(shared: Shared, batch: Batch, table: WarpTable) -> Tensor:
+    misfit = shared.landmarks - table(batch.anchors.nan_to_num())
     return misfit.where(~batch.anchors.isnan(), 0) * ANCHOR_PRECISION**0.5

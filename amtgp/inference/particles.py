@@ -1,5 +1,6 @@
 """The posterior of some series as weighted draws of their warps, each with a Gaussian process given it."""
 
+import copy
 from functools import cache, cached_property
 
 import scipy.special
@@ -32,7 +33,7 @@ class Particles:
     """
 
     def __init__(self, shared: Shared, problem: Problem, modes: Tensor, weights: Tensor) -> None:
-        self.shared, self.problem = shared, problem
+        self.shared, self.batch, self.scale = shared, problem.batch, problem.scale
         owners, ranks = weights.nonzero().T
         part = problem.take(owners)
         peaks = newton.evaluate(shared, part, modes[None, owners, ranks])
@@ -53,23 +54,23 @@ class Particles:
         size, parts = max(1, WORKSPACE // problem.batch.x.numel()), []
         for some, moves in zip(rows.split(size), departures.split(size), strict=True):
             trial = newton.draw(shared, problem, peaks.u[0, some], peaks.energy[0, some], moves)
-            parts.append((trial.flows.table.values, trial.latent, trial.latent_root))
+            parts.append((shared.drift.end(trial.path).values, trial.latent, trial.latent_root))
         values, self.latent, self.latent_root = (torch.cat(field) for field in zip(*parts, strict=True))
         self.table = WarpTable(shared.drift.knots, values)
 
     def only(self, clock: int, member: int) -> "Particles":
         """Those of one series."""
-        own, one = object.__new__(Particles), (slice(clock, clock + 1), slice(member, member + 1))
-        batch, whitener, scale = self.problem
-        batch = Batch(*(field[one] for field in batch[:-1]), batch.anchors[one[0]])
-        own.shared, own.problem = self.shared, Problem(batch, whitener._replace(rows=whitener.rows[one]), scale[one])
+        own, one = copy.copy(self), (slice(clock, clock + 1), slice(member, member + 1))
+        own.__dict__.pop("_curves", None)
+        own.batch = Batch(*(field[one] for field in self.batch[:-1]), self.batch.anchors[one[0]])  # type: ignore[call-arg]
+        own.scale = self.scale[one]
         own.weights, own.table = self.weights[:, one[0]], self.table._replace(values=self.table.values[:, one[0]])
         own.latent, own.latent_root = self.latent[:, *one], self.latent_root[:, *one]
         return own
 
     def mixture(self, queries: Points, noise: Tensor) -> Mixture:
         """The distribution at each query. ``noise`` is the variance to add there, relative to the series' size."""
-        kriging = krige(self.shared, self.problem.batch, queries)
+        kriging = krige(self.shared, self.batch, queries)
         (means, departures), sizes = self.conditioned(self.table, self._curves, queries, kriging)
         weights = self.weights[:, self._clock(queries)]
         variances = sizes.square() * (kriging.variance + noise) + (weights * departures.square()).sum(0)
@@ -77,7 +78,7 @@ class Particles:
 
     def joint(self, queries: Points) -> tuple[Tensor, Tensor]:
         """The mean and the covariance of the function. Series on different clocks count as independent."""
-        kriging = krige(self.shared, self.problem.batch, queries)
+        kriging = krige(self.shared, self.batch, queries)
         (means, departures), sizes = self.conditioned(self.table, self._curves, queries, kriging)
         clock = self._clock(queries)
         weights = self.weights[:, clock]
@@ -95,7 +96,7 @@ class Particles:
         """
         values, sizes = self._read(table, curves, queries)
         known, known_sizes = self._read(table, curves, kriging.known)
-        y = self.problem.batch.y.flatten()[kriging.index]
+        y = self.batch.y.flatten()[kriging.index]
         return values + sizes * kriging(torch.stack([y - known[0], -known[1]]) / known_sizes), sizes
 
     def curves(self, latent: Tensor, latent_root: Tensor, latent_normals: Tensor, wobble: Tensor) -> Tensor:
@@ -112,7 +113,7 @@ class Particles:
         return self.curves(self.latent, self.latent_root, _design(mean.shape[1], 2).to(mean)[:, None, None], wobble)
 
     def _clock(self, points: Points) -> Tensor:
-        return points.row // self.problem.scale[0].numel()
+        return points.row // self.scale[0].numel()
 
     def _read(self, table: WarpTable, curves: Tensor, points: Points) -> tuple[Tensor, Tensor]:
         shared, nodes = self.shared, len(self.shared.nodes)
@@ -122,7 +123,7 @@ class Particles:
             "kdqt,dqt->kdq", curves.flatten(2).gather(-1, flat).unflatten(-1, index.shape[1:]), weights
         )
         profile = (shared.profile.take(index + (points.row % len(shared.profile) * nodes)[:, None]) * weights).sum(-1)
-        return values, profile.exp() * self.problem.scale.flatten()[points.row].sqrt()
+        return values, profile.exp() * self.scale.flatten()[points.row].sqrt()
 
 
 @cache

@@ -35,19 +35,19 @@ class Paths:
         self, particles: Particles, wobble: Tensor, numbers: tuple[int, int], queries: Points, noise: Tensor
     ) -> Tensor:
         """``count x queries`` for one series. ``numbers`` are those of its clock and of itself."""
-        shared, batch = particles.shared, particles.problem.batch
+        shared, batch = particles.shared, particles.batch
         members, channels, length = batch.x.shape[1:]
         clock, member = divmod(int(queries.row[0]) // channels, members)
         generator = np.random.default_rng([self.seed, 2, numbers[1]])
         chosen = self.choose(particles.weights[:, clock], numbers[0])
-        latent, latent_root = (v[chosen, clock, member, None, None] for v in (particles.latent, particles.latent_root))
+        latent, latent_root = (v[chosen, clock, member][:, None, None] for v in (particles.latent, particles.latent_root))
         curves = particles.curves(latent, latent_root, latent.new_tensor(generator.normal(size=latent.shape)), wobble)
         uniform = latent.new_tensor(generator.random((2, channels, self.count, FREQUENCIES)))
         errors = latent.new_tensor(generator.normal(size=(length, channels, self.count)))  # Last, as its size varies.
 
         own = particles.only(clock, member)
         queries = Points(queries.x, queries.row % channels)
-        kriging = krige(shared, own.problem.batch, queries)
+        kriging = krige(shared, own.batch, queries)
         table = WarpTable(own.table.knots, own.table.values[chosen])
         (means, departures), sizes = own.conditioned(table, curves, queries, kriging)
         observed = _prior_residual(shared.residual_parameters, uniform, kriging.known)

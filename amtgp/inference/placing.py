@@ -7,79 +7,111 @@ from torch import Tensor
 
 from amtgp.data.collection import Batch
 from amtgp.inference import newton, outliers, search
-from amtgp.inference.newton import Problem
+from amtgp.inference.newton import Problem, Trial
 from amtgp.inference.shared import Shared
 from amtgp.inference.whitening import Whitener
 
 MODES = 4  # Kept for a clock, at most.
-STEPS = 10  # Of Gauss-Newton, at most.
-SETTLED = 0.3  # A mode is found when a step gains less than this, in nats.
-HOPELESS = 12.0  # A candidate this far behind the best, even if it kept gaining, is dropped.
-OPTIMISM = 4.0  # "Kept gaining" is so many times its last gain.
+STEPS = 12  # Of Gauss-Newton, at most.
+SETTLED = 0.5  # A mode is found when the next step promises less than this, in nats.
+HOPELESS = 12.0  # A candidate is dropped if it would be so far behind the best
+OPTIMISM = 2.5  # after gaining so many times what its next step promises.
 DISTINCT = 16.0  # Modes closer than this squared distance, in standard deviations, are one.
+RESCALED = 0.3  # A clock climbs again if the log of a series' scale has moved by more than this.
+NEGLIGIBLE = 1e-4
 TEMPERATURE = 1.0
 
 
 class Placement(NamedTuple):
-    """What is inferred for each clock.
-
-    Attributes:
-        modes: ``clocks x MODES x inducing``, the likeliest first.
-        weights: ``clocks x MODES``; zero for those that are unused.
-        scale: as in ``Problem``.
-        wild: as in ``Batch``.
-    """
+    """The modes of each clock, ``clocks x MODES x inducing``, likeliest first, and their weights; zero if unused."""
 
     modes: Tensor
     weights: Tensor
-    scale: Tensor
-    wild: Tensor
 
 
-def place(shared: Shared, batch: Batch, incumbent: Tensor | None = None) -> tuple[Problem, Placement]:
-    """Place a batch. ``incumbent`` holds inducing values that are already known to be good."""
+class Candidates(NamedTuple):
+    """Warps on their way to a mode, one a row.
+
+    Attributes:
+        owners: the clock.
+        u: the drift's inducing values.
+        energy: as in ``Trial``.
+        squares: the result of ``log_mean_square``.
+        factor: as in ``Laplace``, and so are the last two.
+    """
+
+    owners: Tensor
+    u: Tensor
+    energy: Tensor
+    squares: Tensor
+    factor: Tensor
+    step: Tensor
+    gain: Tensor
+
+    @classmethod
+    def at(cls, shared: Shared, part: Problem, trial: Trial, owners: Tensor) -> "Candidates":
+        """From a trial with a row for each of ``owners``."""
+        squares = newton.log_mean_square(shared, part, trial)
+        return cls(owners, trial.u[0], trial.energy[0], squares, *newton.linearise(shared, part, trial)[:3])
+
+    def take(self, rows: Tensor) -> "Candidates":
+        """Some of them."""
+        return Candidates(*(field[rows] for field in self))
+
+    def cost(self) -> Tensor:
+        """The negative log mass of each, by Laplace's approximation."""
+        return self.energy + self.factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+    def ranked(self) -> Tensor:
+        """For each clock its rows, likeliest first, padded with -1."""
+        order = self.cost().argsort(stable=True)
+        order, counts = order[self.owners[order].argsort(stable=True)], self.owners.bincount()
+        places = torch.arange(max(MODES, search.PROPOSALS + 2), device=order.device)
+        rows = order[((counts.cumsum(0) - counts)[:, None] + places).clamp_max(len(order) - 1)]
+        return rows.where(places < counts[:, None], -1)
+
+
+def place(shared: Shared, batch: Batch, incumbent: Tensor | None = None) -> tuple[Problem, Trial, Placement]:
+    """Place a batch. ``incumbent`` holds inducing values that are already known to be good.
+
+    Also returns the batch with its scales and outliers, and its series under their likeliest warps.
+    """
     problem = Problem(batch, Whitener.of(batch, shared.residual_parameters), batch.x.new_ones(batch.x.shape[:-1]))
-    placement = find_modes(shared, problem, incumbent)
-    problem = problem._replace(scale=placement.scale)
-    wild = outliers.reconsider(shared, problem, newton.evaluate(shared, problem, placement.modes[None, :, 0]))
+    problem, placement = _find_modes(shared, problem, incumbent)
+    trial = newton.evaluate(shared, problem, placement.modes[None, :, 0])
+    wild = outliers.reconsider(shared, problem, trial)
     changed = (wild != batch.wild).flatten(1).any(1).nonzero()[:, 0]
     if len(changed):
         problem = problem._replace(batch=batch._replace(wild=wild))
-        problem.whitener.rows[changed] = Whitener.of(problem.batch.take(changed), shared.residual_parameters).rows
-        again = find_modes(shared, problem.take(changed), placement.modes[changed, 0])
-        placement = Placement(*(old.index_copy(0, changed, new) for old, new in zip(placement, again, strict=True)))
-    return problem._replace(scale=placement.scale), placement
+        some = problem.batch.take(changed)
+        part = Problem(some, Whitener.of(some, shared.residual_parameters), torch.ones_like(problem.scale[changed]))
+        part, again = _find_modes(shared, part, placement.modes[changed, 0])
+        olds, news = (*problem.whitener[1:], problem.scale, *placement), (*part.whitener[1:], part.scale, *again)
+        for old, new in zip(olds, news, strict=True):
+            old[changed] = new
+        trial = newton.evaluate(shared, problem, placement.modes[None, :, 0])
+    return problem, trial, placement
 
 
-def find_modes(shared: Shared, problem: Problem, incumbent: Tensor | None, steps: int = STEPS) -> Placement:
-    """Climb from every promising start, dropping those that fall behind."""
-    batch, scale = problem.batch, problem.scale
-    u, owners = _starts(shared, batch, incumbent)
-    reach, active = u.new_ones(len(u)), torch.ones_like(owners, dtype=torch.bool)
-    energy = u.new_zeros(len(u))
-    for step in range(steps):
-        rows = active.nonzero()[:, 0]
-        part = problem._replace(scale=scale).take(owners[rows])
-        trial = newton.evaluate(shared, part, u[None, rows])
-        laplace = newton.linearise(shared, part, trial)
-        u[rows], energy[rows], reach[rows] = newton.advance(shared, part, trial, laplace, reach[rows])
-        gain = torch.zeros_like(energy).index_copy_(0, rows, trial.energy[0] - energy[rows])
-        promise = torch.zeros_like(energy).index_copy_(0, rows, laplace.gain * reach[rows])
-        active = torch.maximum(gain, promise) > SETTLED
-        kept = energy - OPTIMISM * gain < _least(energy, owners, len(scale))[owners] + HOPELESS
-        u, owners, energy, reach, active = (values[kept] for values in (u, owners, energy, reach, active))
-        if not active.any():
-            break
-    part = problem.take(owners)
-    trial = newton.evaluate(shared, part, u[None])
-    best = _ranked(trial.energy[0], owners, len(scale))[:, 0]
-    scale = newton.pooled_scale(shared, batch, newton.log_mean_square(shared, part, trial)[best])
-    part = part._replace(scale=scale[owners])
-    trial = newton.evaluate(shared, part, u[None])
-    return Placement(*_weigh(shared, trial, newton.linearise(shared, part, trial), owners), scale, batch.wild)
+def likeliest(shared: Shared, problem: Problem, incumbent: Tensor, steps: int) -> Tensor:
+    """The best inducing values that a short search finds."""
+    found = _climb(shared, problem, *_starts(shared, problem.batch, incumbent), steps)
+    return found.u[found.ranked()[:, 0]]
+
+
+def _find_modes(shared: Shared, problem: Problem, incumbent: Tensor | None) -> tuple[Problem, Placement]:
+    found = _climb(shared, problem, *_starts(shared, problem.batch, incumbent), STEPS)
+    scale = newton.pooled_scale(shared, problem.batch, found.squares[found.ranked()[:, 0]])
+    again = ((scale / problem.scale).log().abs().flatten(1).amax(1) > RESCALED)[found.owners]
+    problem = problem._replace(scale=scale)
+    if again.any():
+        better = _climb(shared, problem, found.u[again], found.owners[again], STEPS)
+        found = Candidates(*(torch.cat(both) for both in zip(found.take(~again), better, strict=True)))
+    return problem, _weigh(shared, found)
 
 
 def _starts(shared: Shared, batch: Batch, incumbent: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The prior's mode, what the search proposes, and the incumbent; and the clock of each."""
     clocks, none = torch.arange(len(batch.x), device=batch.x.device), batch.anchors[:, :0]
     starts = [(search.anchored(shared, batch.anchors, none, none, none), clocks)]
     if shared.drift.size:
@@ -88,31 +120,41 @@ def _starts(shared: Shared, batch: Batch, incumbent: Tensor | None) -> tuple[Ten
     return torch.cat(u), torch.cat(owners)
 
 
-def _weigh(shared: Shared, trial: newton.Trial, laplace: newton.Laplace, owners: Tensor) -> tuple[Tensor, Tensor]:
+def _climb(shared: Shared, problem: Problem, u: Tensor, owners: Tensor, steps: int) -> Candidates:
+    """Gauss-Newton steps from every start, dropping those that fall behind. Work goes only to those still moving."""
+    part = problem.take(owners)
+    found = Candidates.at(shared, part, newton.evaluate(shared, part, u[None]), owners)
+    reach = torch.ones_like(found.energy)
+    for _ in range(steps):
+        promise = found.gain * reach
+        best = torch.full_like(problem.scale[:, 0, 0], torch.inf).scatter_reduce_(0, found.owners, found.energy, "amin")
+        kept = (found.energy - OPTIMISM * promise <= best[found.owners] + HOPELESS).nonzero()[:, 0]
+        found, reach = found.take(kept), reach[kept]
+        rows = (promise[kept] > SETTLED).nonzero()[:, 0]
+        if not len(rows):
+            break
+        part, moves = problem.take(found.owners[rows]), reach[rows, None] * (found.step[rows] @ shared.drift.root.T)
+        trial = newton.evaluate(shared, part, (found.u[rows] + moves)[None])
+        accepted = trial.energy[0] < found.energy[rows]
+        reach[rows] = newton.adapted(reach[rows], accepted)
+        if len(taken := accepted.nonzero()[:, 0]):
+            if len(taken) < len(rows):
+                rows, part, trial = rows[taken], part.take(taken), trial.take(taken)
+            for old, new in zip(found, Candidates.at(shared, part, trial, found.owners[rows]), strict=True):
+                old[rows] = new
+    return found
+
+
+def _weigh(shared: Shared, found: Candidates) -> Placement:
     """The distinct modes of each clock, and their shares of the posterior."""
-    costs = trial.energy[0] - laplace.log_volume()
-    rows = _ranked(costs, owners, int(owners.max()) + 1)
-    v = shared.drift.whiten(trial.u[0])[rows]
-    distances = ((v.unsqueeze(1) - v.unsqueeze(2)) @ laplace.factor[rows]).square().sum(-1)
+    rows = found.ranked()
+    v = shared.drift.whiten(found.u)[rows]
+    distances = ((v.unsqueeze(1) - v.unsqueeze(2)) @ found.factor[rows]).square().sum(-1)
     repeated = (distances < DISTINCT).triu(1).any(1)
-    weights = (-costs[rows] / TEMPERATURE).where((rows >= 0) & ~repeated, -torch.inf).softmax(1)
-    weights, order = weights.sort(dim=1, descending=True, stable=True)
-    weights = weights[:, : 1 if shared.settings.warp == "map" else MODES]
-    weights = torch.nn.functional.pad(weights * (weights > 1e-4), (0, MODES - weights.shape[1]))
-    return trial.u[0][rows.gather(1, order[:, :MODES])] * (weights > 0).unsqueeze(-1), weights / weights.sum(
-        1, keepdim=True
-    )
-
-
-def _least(values: Tensor, owners: Tensor, clocks: int) -> Tensor:
-    return values.new_full((clocks,), torch.inf).scatter_reduce_(0, owners, values, "amin")
-
-
-def _ranked(costs: Tensor, owners: Tensor, clocks: int) -> Tensor:
-    """For each clock its rows, cheapest first, padded with -1."""
-    order = costs.argsort(stable=True)
-    order = order[owners[order].argsort(stable=True)]
-    counts = owners.bincount(minlength=clocks)
-    places = torch.arange(search.PROPOSALS + 2, device=owners.device)
-    rows = order[((counts.cumsum(0) - counts)[:, None] + places).clamp_max(len(order) - 1)]
-    return rows.where(places < counts[:, None], -1)
+    weights = (-found.cost()[rows] / TEMPERATURE).where((rows >= 0) & ~repeated, -torch.inf).softmax(1)
+    weights, order = (part[:, :MODES] for part in weights.sort(dim=1, descending=True, stable=True))
+    weights = weights * (weights > NEGLIGIBLE)
+    if shared.settings.warp == "map":
+        weights[:, 1:] = 0
+    modes = found.u[rows.gather(1, order)] * (weights > 0).unsqueeze(-1)
+    return Placement(modes, weights / weights.sum(1, keepdim=True))

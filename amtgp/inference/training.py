@@ -9,13 +9,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from amtgp.data.collection import CLOCK_POINTS, Collection
-from amtgp.inference import learning, newton, statistics, template
+from amtgp.inference import learning, statistics, template
 from amtgp.inference.fitted import Fitted
 from amtgp.inference.shared import Settings
 from amtgp.inference.template import Statistics
 from amtgp.kernels.covariances import template_covariance
 
-SAMPLE_POINTS = 24_000  # The padded points from which the shared parts are learnt,
+SAMPLE_POINTS = 12_000  # The padded points from which the shared parts are learnt,
 SAMPLE_CLOCKS = 16  # on at least so many clocks; longer series are thinned.
 PATIENCE = 5.0  # Seconds before progress is shown.
 
@@ -79,9 +79,8 @@ def place(state: Training, progress: bool, checkpoint: Callable[[], None], *, di
         batches = batches[torch.distributed.get_rank() :: torch.distributed.get_world_size()]
     batches = [batch for batch in batches if not fitted.weights[batch, 0].all()]
     for batch in tqdm(batches, desc="Placing series", unit="batch", delay=PATIENCE, leave=False, disable=not progress):
-        problem = fitted.place(batch, state.incumbents[batch] if sampled[batch[0]] else None)
+        problem, trial = fitted.place(batch, state.incumbents[batch] if sampled[batch[0]] else None)
         if partial:
-            trial = newton.evaluate(fitted.shared, problem, fitted.modes[None, batch, 0])
             sums = statistics.gather(fitted.shared.spline, problem, statistics.Draws.of(trial))
             state.sums = sums if state.sums is None else sums.blend(state.sums, 1, 1)
         checkpoint()

@@ -72,15 +72,18 @@ class Whitener(NamedTuple):
     Attributes:
         index: as in ``Blocks``.
         rows: ``clocks x members x channels x blocks x BLOCK x window``, the rows of W.
+        trace: ``clocks x members x channels``, that of WᵀW.
     """
 
     index: Tensor
     rows: Tensor
+    trace: Tensor
 
     @classmethod
     def from_roots(cls, blocks: Blocks, inverse_roots: Tensor) -> "Whitener":
         """From the result of ``Blocks.inverse_roots``."""
-        return cls(blocks.index, inverse_roots[..., -BLOCK:, :].contiguous())
+        rows = inverse_roots[..., -BLOCK:, :].contiguous()
+        return cls(blocks.index, rows, rows.square().sum((-3, -2, -1)))
 
     @classmethod
     def of(cls, batch: Batch, parameters: Tensor) -> "Whitener":
@@ -96,7 +99,7 @@ class Whitener(NamedTuple):
 
     def take(self, clocks: Tensor) -> "Whitener":
         """Some of the clocks."""
-        return Whitener(self.index, self.rows[clocks])
+        return Whitener(self.index, self.rows.index_select(0, clocks), self.trace[clocks])
 
     def log_normaliser(self) -> Tensor:
         """The log density of a zero residual: ``clocks x members x channels``."""
