@@ -23,7 +23,7 @@ from torch import Tensor
 from benchmarks.common import output, publish, timed
 from fpdgp.botorch import TransferGP
 
-REGRET = 0.05  # The function ranges from 0 to 3.86.
+REGRETS = (0.5, 0.2, 0.1, 0.05)  # The function ranges from 0 to 3.86.
 START, BUDGET = 3, 50  # Random evaluations, and all evaluations.
 SOURCE_POINTS, NOISE = 60, 0.01
 BOUNDS = torch.tensor([[0.0] * 3, [1.0] * 3], dtype=torch.float64)
@@ -57,14 +57,15 @@ def noisy(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return (function(x) + NOISE * torch.randn(len(x), dtype=x.dtype))[:, None]
 
 
-def evaluations(make: Callable[[Tensor, Tensor], Model], x: Tensor) -> int:
-    """How many evaluations, those at ``x`` included, reach the regret; the budget if none does."""
+def evaluations(make: Callable[[Tensor, Tensor], Model], x: Tensor) -> list[int]:
+    """How many evaluations, those at ``x`` included, reach each regret; the budget if none does."""
     y = noisy(HARTMANN, x)
-    while len(x) < BUDGET and HARTMANN.optimal_value - HARTMANN(x).max() > REGRET:
+    while len(x) < BUDGET and HARTMANN.optimal_value - HARTMANN(x).max() > REGRETS[-1]:
         improvement = LogExpectedImprovement(fitted(make(x, y)), best_f=y.max())
         new, _ = optimize_acqf(improvement, BOUNDS, q=1, num_restarts=4, raw_samples=256, options={"maxiter": 30})
         x, y = torch.cat([x, new]), torch.cat([y, noisy(HARTMANN, new)])
-    return len(x)
+    regrets = HARTMANN.optimal_value - HARTMANN(x).cummax(0).values
+    return [min(BUDGET, 1 + int((regrets > regret).sum())) for regret in REGRETS]
 
 
 def trial(seed: int) -> list[dict]:
@@ -77,8 +78,8 @@ def trial(seed: int) -> list[dict]:
     rows = []
     for name, make in arms.items():
         torch.manual_seed(seed)
-        count, seconds = timed(evaluations, make, start)
-        rows.append({"seed": seed, "source": name, "evaluations": count, "seconds": seconds})
+        counts, seconds = timed(evaluations, make, start)
+        rows.append({"seed": seed, "source": name, "seconds": seconds} | dict(zip(REGRETS, counts, strict=True)))
     return rows
 
 
@@ -89,10 +90,11 @@ def main() -> None:
     rows = pd.DataFrame([row for seed in range(parser.parse_args().seeds) for row in trial(seed)])
     rows.to_csv(output("transfer_optimisation.csv"), index=False)
     groups = rows.groupby("source", sort=False)
-    table = groups.evaluations.agg(["mean", "sem", "median"]).add_prefix("evaluations, ")
-    table["mean over that of none"] = table.iloc[:, 0] / table.iloc[0, 0]
-    table["out of budget"] = groups.evaluations.agg(lambda counts: (counts == BUDGET).sum())
-    table["seconds a step"] = groups.seconds.sum() / (groups.evaluations.sum() - START * groups.size())
+    means, errors, table = groups[list(REGRETS)].mean(), groups[list(REGRETS)].sem(), pd.DataFrame()
+    for regret, mean in means.items():
+        cells = pd.concat([mean, errors[regret], mean / mean.iloc[0]], axis=1)
+        table[f"regret {regret}"] = cells.apply(lambda cell: "{:.1f} ± {:.1f} ({:.2f})".format(*cell), axis=1)
+    table["seconds a step"] = groups.seconds.sum() / (groups[REGRETS[-1]].sum() - START * groups.size())
     publish("transfer_optimisation", table, "botorch")
 
 

@@ -10,6 +10,7 @@ from fpdgp.arrays import as_tensor
 from fpdgp.gaussian import add_diagonal
 
 DRAWS = 1024  # From a distribution that has no formula for what is needed.
+MEMBERS = 100  # The correlations in a smaller ensemble are largely chance, so only its variances are read.
 ROUNDING = 1e-5  # A variance this far below zero, relative to the largest, is rounding and not an error.
 
 
@@ -59,7 +60,8 @@ def read_answer(answer: Any, size: int) -> tuple[Tensor, Tensor]:
             values = draws(answer)
             mean, spread = values.mean(0), values.var(0)
     elif (members := ensemble(answer, size)) is not None:
-        mean, spread = members.mean(0), members.T.cov().reshape(size, size)
+        mean = members.mean(0)
+        spread = members.var(0) if len(members) < MEMBERS else members.T.cov().reshape(size, size)
     else:
         mean, spread = answer, 0.0
     mean, spread = _numbers(mean, "the mean"), _numbers(spread, "the variance")

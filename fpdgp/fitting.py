@@ -47,7 +47,7 @@ def fit(x: Any, y: Any, *, source: Any = None, inputs: Any = None, seed: int = 0
         sources = as_sources(source, layout, known)
         if not len(values) and not sources:
             raise ValueError("there is nothing to learn from: no row of x and y is complete, and there is no source")
-        check_size(*points.shape, len(sources))
+        check_size(len(points), points.shape[1], len(sources))
         extra = _borrowed_points(points, known, sources)
         panel, sites, joint = Panel.standard(sources, points, extra)
         centre, scale = _target_units(values, panel)

@@ -117,7 +117,7 @@ class Posterior:
         covariance = torch.cat(covariances).reshape(*x.shape[:-1], size)
         return torch.cat(means).reshape(x.shape[:-1]), (covariance + covariance.mT) / 2
 
-    def moments(self, x: Tensor, others: Tensor) -> Belief:
+    def moments(self, x: Tensor, others: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The mixture's mean and variance at ``x``, and its covariance with ``others``."""
         chunks = self._split(x, len(others))
         shared = x is others and len(chunks) == 1
@@ -133,9 +133,11 @@ class Posterior:
             covariance = covariance - projection.flatten(0, 1).T @ right_projection + (means - mean).T @ right_spread
             parts.append((mean, self.weights @ (variances + (means - mean).square()), covariance))
         mean, variance, covariance = (torch.cat(values) for values in zip(*parts, strict=True))
-        return Belief(self.centre + self.scale * mean, self.scale.square() * variance, self.scale.square() * covariance)
+        return self.centre + self.scale * mean, self.scale.square() * variance, self.scale.square() * covariance
 
-    belief = moments  # A posterior is a source.
+    def belief(self, x: Tensor, others: Tensor) -> Belief:
+        """The source protocol."""
+        return Belief(*self.moments(x, others))
 
     def _update(self, x: Tensor, others: Tensor) -> _Updated:
         known = self.data.sites

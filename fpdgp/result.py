@@ -60,7 +60,7 @@ class Result:
 
     def belief(self, x: Tensor, others: Tensor) -> Belief:
         """The source protocol: the moments of the function, without noise."""
-        return self.posterior.moments(x.to(self.inputs), others.to(self.inputs))
+        return self.posterior.belief(x.to(self.inputs), others.to(self.inputs))
 
     def report(self) -> "pd.DataFrame":
         """A row for each source.

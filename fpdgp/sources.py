@@ -52,7 +52,7 @@ class NamedSource:
         tracked = torch.is_grad_enabled() and (x.requires_grad or others.requires_grad)
         with torch.set_grad_enabled(tracked):
             belief = self._ask(x, others)
-        if tracked and not any(part is not None and part.requires_grad for part in belief):
+        if tracked and not any(part.requires_grad for part in _stated(belief)):
             return self._with_slopes(belief, x, others)
         return belief
 
@@ -72,7 +72,7 @@ class NamedSource:
         ranges = (high - low).where(high > low, high.abs().clamp_min(1))
         steps = STEP * ranges * torch.where(points > (low + high) / 2, -1, 1)
         size = len(x)
-        parts = [part for part in belief if part is not None]
+        parts = _stated(belief)
         results = list(parts)
         moving = [(x, slice(size))] + ([(others, slice(size, None))] if belief.covariance is not None else [])
         for side, (tracked, rows) in enumerate(moving):
@@ -80,13 +80,17 @@ class NamedSource:
                 shift = torch.zeros_like(points)
                 shift[rows, column] = steps[rows, column]
                 with torch.no_grad():
-                    near, far = (self._ask(*(points + k * shift).tensor_split([size])) for k in (1, 2))
+                    near, far = (_stated(self._ask(*(points + k * shift).tensor_split([size]))) for k in (1, 2))
                 change = (tracked - tracked.detach())[:, column] / steps[rows, column]
                 for place, factor in (
                     [(2, change)] if side else enumerate([change, change, change[:, None]][: len(parts)])
                 ):
                     results[place] = results[place] + factor * (4 * near[place] - far[place] - 3 * parts[place]) / 2
         return Belief(*results)
+
+
+def _stated(belief: Belief) -> list[Tensor]:
+    return [part for part in belief if part is not None]
 
 
 @contextmanager

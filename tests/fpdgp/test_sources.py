@@ -20,7 +20,7 @@ import fpdgp
 X = torch.linspace(0, 3, 5, dtype=torch.float64)[:, None]
 MEAN, VARIANCE = X[:, 0].sin() + 2, X[:, 0] / 10 + 0.1
 COVARIANCE = VARIANCE.diag() + 0.05
-MEMBERS = np.random.default_rng(0).normal(size=(7, 5))
+MEMBERS = np.random.default_rng(0).normal(size=(100, 5))
 
 
 class Own:
@@ -43,6 +43,7 @@ def read(source, x=X):
         (MultivariateNormal(MEAN, COVARIANCE), MEAN, COVARIANCE),
         (Normal(MEAN, VARIANCE.sqrt()), MEAN, VARIANCE),
         (Gamma(MEAN, 2.0), MEAN / 2, MEAN / 4),
+        (MEMBERS[:7], MEMBERS[:7].mean(0), MEMBERS[:7].var(0, ddof=1)),
         (MEMBERS, MEMBERS.mean(0), np.cov(MEMBERS.T)),
         (lambda x: np.sin(np.asarray(x)) + 2, MEAN, 0 * MEAN),
         (lambda x: Normal(x.sin() + 2, (x / 10 + 0.1).sqrt()), MEAN, VARIANCE),
