@@ -1,6 +1,7 @@
 """The aligned multi-task Gaussian process, for related time series that run on different clocks."""
 
 __lazy_modules__ = [
+    "amtgp.borrowing.transfer",
     "amtgp.kernels.aligned",
     "amtgp.models.aligned",
     "amtgp.models.likelihood",
@@ -9,6 +10,7 @@ __lazy_modules__ = [
 ]
 
 from amtgp import datasets
+from amtgp.borrowing.transfer import Transfer, transfer
 from amtgp.fitting import fit
 from amtgp.kernels.aligned import AlignedMultitaskKernel
 from amtgp.models.aligned import AlignedMTGP
@@ -24,7 +26,9 @@ __all__ = [
     "MonotonicGP",
     "Result",
     "SeriesLikelihood",
+    "Transfer",
     "datasets",
     "fit",
     "load",
+    "transfer",
 ]

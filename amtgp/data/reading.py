@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from amtgp.data import labels
+from amtgp.data.times import read_times
 from fpdgp.arrays import as_tensor
-from fpdgp.inputs import Layout, read_inputs
+from fpdgp.inputs import Layout
 
 MAX_VALUES = 25_000_000
 MAX_CHANNELS = 32
@@ -75,17 +76,6 @@ def read(x: Any, y: Any, task: Any, data: Any, noise: Any, warp_group: Any) -> R
     if _is_nested(y) and isinstance(y[0], pd.DataFrame):
         return _checked(*_from_rows(x, [part[y[0].columns] for part in y], noise), task, warp_group, list(y[0]), False)
     return _checked(*_from_rows(x, y, noise), task, warp_group, None, by_row=False)
-
-
-def read_times(values: Any, name: str) -> tuple[Tensor, Layout]:
-    """Times of any shape as float64, and their kind."""
-    if isinstance(values, pd.DataFrame):
-        values = values.to_numpy()
-    if isinstance(getattr(values, "dtype", None), pd.PeriodDtype):
-        values = pd.PeriodIndex(values).to_timestamp()
-    shape = np.shape(values)
-    times, layout = read_inputs(values.reshape(-1) if isinstance(values, Tensor) else _flat(values), name)
-    return times.reshape(shape).cpu(), Layout(layout.kinds, layout.zones, flat=True)
 
 
 type Table = tuple[Tensor, Tensor, Tensor | None, Tensor, Layout]  # x, y, noise, the length of each series, the layout.
@@ -270,10 +260,6 @@ def _entry(mapping: Mapping[Any, Any], key: Hashable, name: str) -> Any:
     if key not in mapping:
         raise ValueError(f"{name} has no entry for series {key!r}")
     return mapping[key]
-
-
-def _flat(values: Any) -> Any:
-    return values if np.ndim(values) == 1 else np.ravel(values)
 
 
 def _size(values: Any) -> int:

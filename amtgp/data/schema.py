@@ -11,10 +11,10 @@ from torch import Tensor
 
 from amtgp.data import labels
 from amtgp.data.collection import Collection
-from amtgp.data.reading import Records, read_times
+from amtgp.data.reading import Records
 from amtgp.data.suspects import suspects
-from fpdgp.arrays import exporter
-from fpdgp.inputs import NUMBERS, Layout
+from amtgp.data.times import read_times, restore_times
+from fpdgp.inputs import Layout
 from fpdgp.panel import standardisation
 
 MAX_CLOCK_POINTS = 200_000  # The longest series on a clock, times its series and channels.
@@ -58,6 +58,14 @@ class Schema:
             return numbers.view(tuple(task.shape))
         return numbers[0] if labels.is_one(task) and len(numbers) == 1 else numbers
 
+    def channel(self, label: Any) -> int:
+        """The number of a channel; None stands for the first."""
+        return (
+            0
+            if label is None
+            else int(labels.look_up(label, {c: n for n, c in enumerate(self.channels or [])}, "channel")[0])
+        )
+
     def times(self, x: Any, name: str = "x", *, missing: bool = False) -> Tensor:
         """The caller's times in standard units, in their shape."""
         values, layout = read_times(x, name)
@@ -67,11 +75,7 @@ class Schema:
 
     def restore_times(self, standard: Tensor, like: Any = None) -> Any:
         """Standard times as the caller holds times: dates for dates, tensors if ``like`` is one."""
-        values = self.x_centre + self.x_scale * standard
-        if self.layout.kinds == (NUMBERS,):
-            return exporter(like)(values)
-        flat = self.layout.restore(values.reshape(-1, 1))
-        return flat if values.dim() == 1 else np.asarray(flat).reshape(values.shape) if values.dim() else flat[0]
+        return restore_times(self.layout, self.x_centre + self.x_scale * standard, like)
 
     def _standard_times(self, values: Tensor, layout: Layout, name: str) -> Tensor:
         if layout.kinds != self.layout.kinds and not values.isnan().all():

@@ -76,8 +76,8 @@ class Particles:
         variances = sizes.square() * (kriging.variance + noise) + (weights * departures.square()).sum(0)
         return Mixture(weights, means, variances * tails().to(means)[:, None])
 
-    def joint(self, queries: Points) -> tuple[Tensor, Tensor]:
-        """The mean and the covariance of the function. Series on different clocks count as independent."""
+    def joint(self, queries: Points, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the covariance of ``mixture``. Series on different clocks count as independent."""
         kriging = krige(self.shared, self.batch, queries)
         (means, departures), sizes = self.conditioned(self.table, self._curves, queries, kriging)
         clock = self._clock(queries)
@@ -85,7 +85,9 @@ class Particles:
         mean, heavy = (weights * means).sum(0), weights * tails().to(means)[:, None]
         spread = torch.cat([weights.sqrt() * (means - mean), (weights * heavy.sum(0)).sqrt() * departures])
         sizes = heavy.sqrt() * sizes
-        covariance = spread.T @ spread + (sizes.T @ sizes) * error_covariance(self.shared, kriging, queries)
+        covariance = spread.T @ spread + (sizes.T @ sizes) * (
+            error_covariance(self.shared, kriging, queries) + noise.diag()
+        )
         return mean, covariance * (clock[:, None] == clock)
 
     def conditioned(self, table: WarpTable, curves: Tensor, queries: Points, kriging: Kriging) -> tuple[Tensor, Tensor]:

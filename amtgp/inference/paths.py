@@ -40,7 +40,9 @@ class Paths:
         clock, member = divmod(int(queries.row[0]) // channels, members)
         generator = np.random.default_rng([self.seed, 2, numbers[1]])
         chosen = self.choose(particles.weights[:, clock], numbers[0])
-        latent, latent_root = (v[chosen, clock, member][:, None, None] for v in (particles.latent, particles.latent_root))
+        latent, latent_root = (
+            v[chosen, clock, member][:, None, None] for v in (particles.latent, particles.latent_root)
+        )
         curves = particles.curves(latent, latent_root, latent.new_tensor(generator.normal(size=latent.shape)), wobble)
         uniform = latent.new_tensor(generator.random((2, channels, self.count, FREQUENCIES)))
         errors = latent.new_tensor(generator.normal(size=(length, channels, self.count)))  # Last, as its size varies.

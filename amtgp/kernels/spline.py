@@ -15,6 +15,8 @@ class Taps(NamedTuple):
 
     def read(self, table: Tensor) -> Tensor:
         """The product with a matrix: ``... x`` its columns."""
+        if not (self.index.numel() and table.numel()):
+            return table.new_zeros(*self.index.shape[:-1], table.shape[-1])
         index, weights = self.index.flatten(0, -2), self.weights.flatten(0, -2)
         rows = torch.nn.functional.embedding_bag(index, table, per_sample_weights=weights, mode="sum")
         return rows.view(*self.index.shape[:-1], table.shape[-1])

@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from amtgp.data.times import TimesOnly
 from amtgp.inference.fitted import Fitted
 from amtgp.inference.particles import COUNT
 from amtgp.inference.paths import Paths
 from amtgp.warps.table import WarpTable, spacing
-from fpdgp.prediction import Mixture, Prediction
+from fpdgp.prediction import Mixture
 
 CENTRINGS = 4
 SHRINKAGE = 0.85  # Particles are pulled to their mean by this factor and given the variance lost, to smooth them.
@@ -94,12 +95,8 @@ class Passage:
         return images, weights
 
 
-class TimePrediction(Prediction):
-    """Times on another clock, or the speeds of a clock. It has no ``log_prob``.
-
-    The mean is that of the posterior's modes, and the particles are centred on it. For dates and durations the
-    variance is in seconds squared.
-    """
+class TimePrediction(TimesOnly):
+    """Times on another clock, or a clock's speeds. The mean is that of the modes; the particles are centred on it."""
 
     def __init__(
         self,
@@ -110,8 +107,8 @@ class TimePrediction(Prediction):
         *,
         speed: bool = False,
     ) -> None:
-        super().__init__(self._components, self._draws, tuple(x.shape), export)
-        self._passage, self._export_variance = passage, export_variance
+        super().__init__(self._components, self._draws, tuple(x.shape), export, export_variance)
+        self._passage = passage
         self._step = spacing(passage.common.knots) if speed else None
         # A speed is a central difference, for which every time is read twice.
         self._x = x.reshape(1, -1) if self._step is None else x.flatten() + self._step * x.new_tensor([[-0.5], [0.5]])
@@ -120,15 +117,6 @@ class TimePrediction(Prediction):
     def mean(self) -> Any:
         """The time, or the speed."""
         return self._export(self._centre.reshape(self.shape).clone())
-
-    @property
-    def variance(self) -> Any:
-        """Its variance."""
-        return self._export_variance(self._moments[1].clone())
-
-    def log_prob(self, y: Any) -> NoReturn:
-        """Not offered: the distribution of a warp is known through draws."""
-        raise TypeError("the prediction of a warp has no density; use mean, variance, interval or sample")
 
     @cached_property
     def _centre(self) -> Tensor:

@@ -173,10 +173,9 @@ class Result:
 
     def source(self, task: Any = None, *, channel: Any = None) -> SeriesSource | TemplateSource:
         """One series on its own clock, or without ``task`` the template, as a source for ``fpdgp`` or ``transfer``."""
-        channels = self.schema.channels or [None]
-        if channel not in channels and (channel is not None or len(channels) > 1):
-            raise ValueError(f"channel must be one of {channels}; got {channel!r}")
-        number = channels.index(channel) if channel in channels else 0
+        if channel is None and len(self.schema.y_scale) > 1:
+            raise ValueError(f"a source is one channel: give channel=, one of {self.schema.channels}")
+        number = self.schema.channel(channel)
         if task is None:
             return TemplateSource(self.schema, self._curve(None, False), self.clock.table(self.fitted), number)
         if (series := self.schema.series(task)).dim():

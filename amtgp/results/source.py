@@ -7,7 +7,7 @@ from torch import Tensor
 
 from amtgp.data.schema import Schema
 from amtgp.inference.fitted import Fitted
-from amtgp.results.values import Curve
+from amtgp.results.values import Curve, joint
 from amtgp.warps.table import WarpTable
 from fpdgp.belief import Belief
 from fpdgp.inputs import Layout
@@ -30,9 +30,6 @@ class _OnSchema:
         """Times across the fitted range, as one column."""
         return self.schema.x_centre + self.schema.x_scale * torch.linspace(-1, 1, INPUTS, dtype=torch.float64)[:, None]
 
-    def _standard(self, x: Tensor) -> Tensor:
-        return (x[:, 0].to(self.schema.y_scale) - self.schema.x_centre) / self.schema.x_scale
-
 
 @dataclass(frozen=True)
 class SeriesSource(_OnSchema):
@@ -44,16 +41,13 @@ class SeriesSource(_OnSchema):
 
     def belief(self, x: Tensor, others: Tensor) -> Belief:
         """The source protocol of ``fpdgp``."""
-        parts = []
+        parts, series = [], torch.tensor(self.series, device=self.fitted.modes.device)
         for part in x.split(max(CHUNK, len(others))):
-            times = self._standard(torch.cat([part, others]))
-            numbers = (torch.full_like(times, n, dtype=torch.long) for n in (self.series, self.channel))
-            ((particles, _, points),) = self.fitted.queries(times, *numbers)
-            mean, covariance = particles.joint(points)
+            mean, covariance = joint(
+                self.schema, self.fitted, torch.cat([part, others])[:, 0], series, self.channel, noise=False
+            )
             parts.append((mean[: len(part)], covariance.diagonal()[: len(part)], covariance[: len(part), len(part) :]))
-        mean, variance, covariance = (torch.cat(field) for field in zip(*parts, strict=True))
-        centre, scale = self.schema.y_centre[self.channel], self.schema.y_scale[self.channel]
-        return Belief(centre + scale * mean, scale.square() * variance, scale.square() * covariance)
+        return Belief(*(torch.cat(field) for field in zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -66,8 +60,11 @@ class TemplateSource(_OnSchema):
 
     def belief(self, x: Tensor, others: Tensor) -> Belief:
         """The source protocol of ``fpdgp``."""
-        times, other_times = (self.common(self._standard(points)) for points in (x, others))
+        times, other_times = (
+            self.common((points[:, 0].to(self.common.knots) - self.schema.x_centre) / self.schema.x_scale)
+            for points in (x, others)
+        )
         spline, _, covariance = self.curve
-        cross = spline.taps(times).read(covariance[self.channel] @ spline.basis(other_times).T) if len(others) else None
+        cross = spline.taps(times).read(covariance[self.channel] @ spline.basis(other_times).T)
         mean, variance = self.curve.marginals(times, torch.full_like(times, self.channel, dtype=torch.long))
-        return Belief(mean, variance, mean.new_zeros(len(x), 0) if cross is None else cross)
+        return Belief(mean, variance, cross)

@@ -16,6 +16,7 @@ from fpdgp.gaussian import root
 from fpdgp.prediction import Mixture, Prediction
 
 KEPT_POINTS = 150_000  # Up to so many points, the components are kept between uses: about 250 MB.
+JOINT_POINTS = 128  # Points whose covariance is worked out together, when many small batches are wanted.
 MAX_DRAWN = 2 * 10**8  # Draws times points.
 
 
@@ -102,6 +103,26 @@ class SeriesPrediction(Prediction):
                 )
         noise = torch.randn(values.shape, generator=generator, dtype=values.dtype, device="cpu").to(values)
         return self._centre + self._scale * values + self._given_noise.sqrt() * noise
+
+
+def joint(
+    schema: Schema, fitted: Fitted, x: Tensor, series: Tensor, channel: int, *, noise: bool
+) -> tuple[Tensor, Tensor]:
+    """The mean and the covariance over the last dimension of ``x``, differentiable in it; all in the caller's units."""
+    size, means, covariances = x.shape[-1], [], []
+    times = ((x.to(schema.y_scale) - schema.x_centre) / schema.x_scale).reshape(x.shape[:-1].numel(), size)
+    count = max(1, JOINT_POINTS // max(1, size))
+    for part, owners in zip(times.split(count), series.expand(x.shape).reshape(times.shape).split(count), strict=True):
+        flat, owners = part.flatten(), owners.flatten()
+        mean, covariance = torch.zeros_like(flat), flat.new_zeros(len(flat), len(flat))
+        for particles, entries, points in fitted.queries(flat, owners, torch.full_like(owners, channel)):
+            added = fitted.noise[owners[entries], channel] * noise
+            mean[entries], covariance[entries[:, None], entries] = particles.joint(points, added)
+        means.append(mean)
+        covariances.append(covariance.view(*part.shape, *part.shape).diagonal(dim1=0, dim2=2).permute(2, 0, 1))
+    centre, scale = schema.y_centre[channel], schema.y_scale[channel]
+    covariance = torch.cat(covariances).reshape(*x.shape, size)
+    return centre + scale * torch.cat(means).view(x.shape), scale.square() * (covariance + covariance.mT) / 2
 
 
 class Curve(NamedTuple):

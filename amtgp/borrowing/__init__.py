@@ -1,0 +1,1 @@
+"""Transfer through a warp: borrow from a source that runs on another clock."""
