@@ -46,6 +46,14 @@ class Batch(NamedTuple):
         """Some of the clocks; they may repeat."""
         return Batch(*(field[clocks] for field in self))
 
+    def without(self, hidden: Tensor) -> "Batch":
+        """With the points that are left moved to the front."""
+        seen = self.seen & ~hidden
+        order = (~seen).to(torch.uint8).argsort(dim=-1, stable=True)
+        fields = self.x, self.y * seen, seen, self.wild & seen, self.noise, self.source
+        x, y, seen, wild, noise, source = (field.gather(-1, order) for field in fields)
+        return Batch(x, y, seen, wild, noise, source, self.anchors)
+
     def extent(self) -> Tensor:
         """``clocks x 2``: the first and the last time seen on each clock, or zeros."""
         first = self.x.where(self.seen, torch.inf).flatten(1).amin(1)

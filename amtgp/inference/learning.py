@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from amtgp.data.collection import Batch
-from amtgp.inference import factors, newton, outliers, placing, start, statistics, template
+from amtgp.inference import calibration, factors, newton, outliers, placing, start, statistics, template
 from amtgp.inference.newton import Problem
 from amtgp.inference.residual import ResidualLearner
 from amtgp.inference.rprop import Rprop
@@ -21,9 +21,9 @@ from fpdgp.gaussian import root
 # The rounds at which things happen. What is flexible comes late, so that it cannot stand in for a missed alignment.
 SEARCH = (4, 10, 18)  # Each clock looks afresh for its warp, and outliers are reconsidered.
 REGRID = (6, 14)  # The nodes move to where the template bends.
-PROFILE_FROM = 6
-RESIDUAL_FROM = 10
-GROW = 12  # The minor factors are added.
+PROFILE_FROM = 10
+RESIDUAL_FROM = 7
+GROW = 8  # The minor factors are added.
 AVERAGE_FROM = 24  # The template's statistics become a running average.
 ROUNDS = (32, 60)  # The fewest and the most.
 WINDOW = 4  # Learning stops when the bound's mean over so many rounds has risen by less than
@@ -31,7 +31,6 @@ TOLERANCE = 0.01  # this, in nats a point, since the window before.
 SEARCH_STEPS = 6
 LEAST_SPAN = 0.1
 FIRST_DRIFT = 0.03  # Added to the spread of the first shifts and stretches.
-LINEAR = False
 
 
 class Learner:
@@ -86,6 +85,12 @@ class Learner:
         self.shared = self._update_series(shared, problem, number)
         self.history.append(float(bound / self.batch.used.sum()))
 
+    def calibrate(self) -> None:
+        """After the last round: set the widening. The published models, which have no residual, are left as they are."""
+        if self.settings.residual:
+            widening = calibration.widening(self.shared, self.batch, self.u, self.scale, self.generator)
+            self.shared = replace(self.shared, widening=widening)
+
     def _first_warps(self) -> Tensor:
         """Set ``u`` from the landmarks if there are any, or else from matches between the series."""
         batch, drift = self.batch, self.settings.drift(self.drift_kernel.value)
@@ -131,6 +136,7 @@ class Learner:
             span=self._span(draws.times.mean(0), 1),
             lengthscale=prior.new_tensor(self.lengthscale),
             landmarks=self.landmarks,
+            widening=prior.new_ones(()),
         )
         return shared, bound - self.local_kl
 
@@ -143,14 +149,6 @@ class Learner:
         )
         index, weights = self.spline.taps(draws.times.expand(2, *self.batch.x.shape))
         values = (curves.gather(-1, index.flatten(-2)).view_as(weights) * weights).sum(-1)
-        if LINEAR:
-            own = self.spline.taps(draws.times.mean(0))
-            curve = torch.einsum("gsr,crm->gscm", draws.latent.mean(0), fitted.mean)
-            values = (
-                values
-                - values.mean(0)
-                + (curve.gather(-1, own.index.flatten(-2)).view_as(own.weights) * own.weights).sum(-1)
-            )
         return (self.batch.y - values) * draws.weights
 
     def _update_series(self, shared: Shared, problem: Problem, number: int) -> Shared:

@@ -18,8 +18,8 @@ from fpdgp.prediction import Mixture
 PAIRS = 36  # Of opposite draws. With as many as the drift has values, their covariance is exact.
 COUNT = 2 * PAIRS
 WORKSPACE = 2**17  # Particles times points, at once.
-TAIL = 8.0  # Each particle's variance has its own factor, so that together they make a Student's t of this order.
-INFLATE = 1.15
+TAIL = 5.0  # Each particle's variance has its own factor, so that together they make a Student's t of this order.
+INFLATE = 1.0
 
 
 class Particles:
@@ -70,11 +70,16 @@ class Particles:
 
     def mixture(self, queries: Points, noise: Tensor) -> Mixture:
         """The distribution at each query. ``noise`` is the variance to add there, relative to the series' size."""
+        mixture, added = self.parts(queries, noise)
+        return mixture._replace(variances=mixture.variances + added)
+
+    def parts(self, queries: Points, noise: Tensor) -> tuple[Mixture, Tensor]:
+        """The mixture for the function, and the variance that the noise adds to each component."""
         kriging = krige(self.shared, self.batch, queries)
         (means, departures), sizes = self.conditioned(self.table, self._curves, queries, kriging)
-        weights = self.weights[:, self._clock(queries)]
-        variances = sizes.square() * (kriging.variance + noise) + (weights * departures.square()).sum(0)
-        return Mixture(weights, means, variances * tails().to(means)[:, None])
+        weights, heavy = self.weights[:, self._clock(queries)], tails().to(means)[:, None]
+        variances = sizes.square() * kriging.variance + (weights * departures.square()).sum(0)
+        return Mixture(weights, means, self.shared.widening * heavy * variances), heavy * sizes.square() * noise
 
     def joint(self, queries: Points, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the covariance of ``mixture``. Series on different clocks count as independent."""
@@ -82,12 +87,11 @@ class Particles:
         (means, departures), sizes = self.conditioned(self.table, self._curves, queries, kriging)
         clock = self._clock(queries)
         weights = self.weights[:, clock]
-        mean, heavy = (weights * means).sum(0), weights * tails().to(means)[:, None]
+        mean, heavy = (weights * means).sum(0), self.shared.widening * weights * tails().to(means)[:, None]
         spread = torch.cat([weights.sqrt() * (means - mean), (weights * heavy.sum(0)).sqrt() * departures])
         sizes = heavy.sqrt() * sizes
-        covariance = spread.T @ spread + (sizes.T @ sizes) * (
-            error_covariance(self.shared, kriging, queries) + noise.diag()
-        )
+        errors = error_covariance(self.shared, kriging, queries) + noise.diag() / self.shared.widening
+        covariance = spread.T @ spread + (sizes.T @ sizes) * errors
         return mean, covariance * (clock[:, None] == clock)
 
     def conditioned(self, table: WarpTable, curves: Tensor, queries: Points, kriging: Kriging) -> tuple[Tensor, Tensor]:

@@ -56,8 +56,8 @@ class Paths:
         observed += kriging.noise.sqrt() * errors[kriging.index % length, kriging.known.row].T
         residual = _prior_residual(shared.residual_parameters, uniform, queries) - kriging(observed)
         fresh = np.random.default_rng([self.seed, 3, numbers[1]]).normal(size=residual.shape)
-        residual += noise.sqrt() * latent.new_tensor(fresh)
-        return means + tails().to(means)[chosen, None].sqrt() * (departures + sizes * residual)
+        residual += (noise / shared.widening).sqrt() * latent.new_tensor(fresh)
+        return means + (shared.widening * tails().to(means)[chosen, None]).sqrt() * (departures + sizes * residual)
 
 
 def _prior_residual(parameters: Tensor, uniform: Tensor, points: Points) -> Tensor:

@@ -19,8 +19,8 @@ ABSENT = -60.0  # The log variance of a residual that is turned off.
 DITHER = 0.01  # Noise of this share of the residual's mean square is added, or noise-free data would set the kernel
 # by its finest wiggles, which say nothing about gaps.
 PROFILE = Hyper(0.0, 3.0, -4.0, 4.0)
-PROFILE_WALK = 0.1  # The prior standard deviation of the profile's change from one node to the next.
-PROFILE_TAIL = 0
+PROFILE_WALK = 0.04  # The prior standard deviation of the profile's change from one node to the next.
+PROFILE_TAIL = 2
 PROFILE_LOW = -4.0
 
 

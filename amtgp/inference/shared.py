@@ -1,6 +1,6 @@
 """What all series have in common: everything needed to place a new one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from amtgp.inference.drift import Drift, inducing_points
-from amtgp.inference.template import Template
-from amtgp.kernels.covariances import NOISE, STIFFNESS, drift_covariance
+from amtgp.inference.template import Statistics, Template, solve
+from amtgp.kernels.covariances import NOISE, STIFFNESS, drift_covariance, template_covariance
 from amtgp.kernels.spline import Spline, Taps
 
 LEAST_REAL_NOISE = 0.1  # The share of the learnt noise that is kept, however much of it the dither explains.
@@ -56,6 +56,7 @@ class Shared:
         span: the part of the common clock that the series cover.
         lengthscale: that of the series' finest features.
         landmarks: the times of known events on the common clock.
+        widening: the factor on the variance of a predicted function.
     """
 
     settings: Settings
@@ -75,6 +76,7 @@ class Shared:
     span: Tensor
     lengthscale: Tensor
     landmarks: Tensor
+    widening: Tensor
 
     @cached_property
     def drift(self) -> Drift:
@@ -106,6 +108,11 @@ class Shared:
     def latent_precision(self) -> Tensor:
         """The inverse of ``latent_covariance``."""
         return torch.linalg.inv(self.latent_covariance)
+
+    def refitted(self, sums: Statistics) -> "Shared":
+        """With the best template for these statistics."""
+        template, _, _ = solve(sums, template_covariance(self.template_parameters, self.nodes))
+        return replace(self, mean=template.mean, covariance=template.covariance, doubt=template.doubt(sums))
 
     def wobble(self, normals: Tensor) -> Tensor:
         """Draws of the template's error, ``draws x channels x factors x nodes``, from so many standard normals."""

@@ -19,6 +19,7 @@ REFERENCES = 20  # Series that each series is matched against.
 GAP = 0.08  # A reference is unknown further than this from its points, or than its usual spacing.
 SPREAD = 0.25  # The prior standard deviation of a shift, and of a log stretch, between two series.
 SHARPNESS = (0.05, 4)  # A match weighs (mismatch + the first) to minus the second.
+UNLIKE = 0.05  # A match that weighs less than this share of the best is with another shape, and is ignored.
 PULL = 0.01  # Of each clock towards the identity, against a weight of 1 for its best match.
 TOLERANCES = (1.0, 0.3, 0.1, 0.05, 0.05, 0.03)  # Matches that disagree by more are discounted, round by round.
 GRID = 96  # On which the series are compared for their latent positions.
@@ -69,6 +70,7 @@ def affine_drifts(batch: Batch) -> Tensor:
     weights = (relative.gather(-1, best)[..., 0] + SHARPNESS[0]).pow(-SHARPNESS[1])
     weights = weights * real.view(clocks, members, 1) * suits.any(1)[:, None, None] * (own[:, None, None] != others)
     weights = weights / weights.amax((1, 2), keepdim=True).clamp_min(1e-9)
+    weights = (weights - UNLIKE).clamp_min(0)
 
     # If a match takes x to t, the two drifts differ by about t - x midway between them.
     x, t = extent[:, None, None], ends[best[..., 0]]

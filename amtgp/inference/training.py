@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from amtgp.data.collection import CLOCK_POINTS, Collection
-from amtgp.inference import learning, statistics, template
+from amtgp.inference import learning, statistics
 from amtgp.inference.fitted import Fitted
 from amtgp.inference.shared import Settings
 from amtgp.inference.template import Statistics
-from amtgp.kernels.covariances import template_covariance
 
 SAMPLE_POINTS = 12_000  # The padded points from which the shared parts are learnt,
 SAMPLE_CLOCKS = 16  # on at least so many clocks; longer series are thinned.
@@ -56,6 +55,7 @@ def learn(
             incumbents[clocks] = learner.u
             done = learner.converged or len(learner.history) >= rounds
             if done:
+                learner.calibrate()
                 collection.wild[batch.source[batch.seen]] = learner.batch.wild[batch.seen]
             keep(
                 Training(
@@ -87,9 +87,7 @@ def place(state: Training, progress: bool, checkpoint: Callable[[], None], *, di
     if distributed:
         _share(state, partial)
     if state.sums is not None:
-        shared = fitted.shared
-        curves, _, _ = template.solve(state.sums, template_covariance(shared.template_parameters, shared.nodes))
-        state.fitted = fitted.with_shared(replace(shared, **curves._asdict(), doubt=curves.doubt(state.sums)))
+        state.fitted = fitted.with_shared(fitted.shared.refitted(state.sums))
 
 
 def sample(collection: Collection) -> tuple[Tensor, int]:

@@ -1,0 +1,54 @@
+"""Check the model's uncertainty on segments that are hidden from it, and widen it as far as they ask.
+
+No family of real series follows the model exactly, and what it gets wrong shows most in long gaps.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from amtgp.data.collection import Batch
+from amtgp.inference import newton, placing, statistics
+from amtgp.inference.kriging import Points
+from amtgp.inference.newton import Problem
+from amtgp.inference.particles import Particles
+from amtgp.inference.shared import Shared
+from amtgp.inference.whitening import Whitener
+
+HIDDEN = 0.2  # The share of each series' points.
+SCORED = 6  # Points of each hidden segment.
+WORTH = 3.0  # A segment counts as so many independent points.
+CLOCKS = 48  # At most so many are scored.
+FACTORS = (-0.5, 3.0, 36)  # The least and the greatest log factor, and how many are tried.
+SPREAD = 0.6  # Of the prior on the log factor.
+
+
+def widening(shared: Shared, batch: Batch, u: Tensor, scale: Tensor, generator: torch.Generator) -> Tensor:
+    """The factor on the function's variance that best predicts a hidden segment of every series."""
+    counts = batch.seen.sum(-1, keepdim=True)
+    sizes = (HIDDEN * counts + 1e-6).long()
+    places = torch.rand(*counts.shape[:2], 1, 1, generator=generator, dtype=u.dtype, device="cpu").to(u)
+    first, ranks = (places * (counts - sizes + 1)).long(), torch.arange(batch.x.shape[-1], device=u.device)
+    rest = batch.without((first <= ranks) & (ranks < first + sizes))
+    if not sizes.any():
+        return u.new_ones(())
+
+    # The template forgets the segments; the warps forget them as they are placed again.
+    problem = Problem(rest, Whitener.of(rest, shared.residual_parameters), scale)
+    draws = statistics.Draws.of(newton.evaluate(shared, problem, u[None]))
+    shared = shared.refitted(statistics.gather(shared.spline, problem, draws))
+    some = slice(None, None, -(-len(u) // CLOCKS))
+    problem, _, placement = placing.place(shared, rest.take(some), u[some])
+    particles = Particles(replace(shared, widening=u.new_ones(())), problem, *placement)
+
+    batch, marks = batch.take(some), (2 * torch.arange(SCORED, device=u.device) + 1)
+    index = (first[some] + marks * sizes[some] // (2 * SCORED)).clamp_max(len(ranks) - 1)
+    scored = (sizes[some] > 0) & batch.used.gather(-1, index)
+    rows = torch.arange(scored[..., 0].numel(), device=u.device).view_as(sizes[some]).expand_as(index)[scored]
+    points, y = Points(batch.x.gather(-1, index)[scored], rows), batch.y.gather(-1, index)[scored]
+    noise = shared.noise[rows % len(shared.noise)] + batch.noise.gather(-1, index)[scored]
+    mixture, added = particles.parts(points, noise)
+    logs = torch.linspace(*FACTORS, dtype=u.dtype, device=u.device)
+    densities = torch.stack([mixture._replace(variances=factor * mixture.variances + added).log_prob(y) for factor in logs.exp()])
+    return logs[(densities.sum(1) * WORTH / SCORED - 0.5 * (logs / SPREAD).square()).argmax()].exp()

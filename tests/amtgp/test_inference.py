@@ -1,0 +1,90 @@
+"""The parts of fit against dense algebra."""
+
+import numpy as np
+import pytest
+import scipy.integrate
+import torch
+
+from amtgp.data.collection import Collection
+from amtgp.inference import newton
+from amtgp.inference.kriging import Points, error_covariance, krige
+from amtgp.inference.whitening import Blocks, Whitener, covariance_gradient
+from amtgp.kernels.covariances import NOISE, residual_covariance, residual_spectrum
+
+pytestmark = pytest.mark.usefixtures("double")
+PARAMETERS = torch.tensor([[0.3, 0.2, 0.5, 0.05, 0.2, 0.1, 1.0]], dtype=torch.float64).log()
+
+
+def one_series(size):
+    x = (2 * torch.rand(size) - 1).sort().values
+    covariance = residual_covariance(PARAMETERS[0], (x[:, None] - x).abs()) + 0.05 * torch.eye(size)
+    y = torch.linalg.cholesky(covariance) @ torch.randn(size)
+    collection = Collection(x, y, 0 * x, x > 2, torch.tensor([[size]]), torch.tensor([0]), torch.zeros(1, 0))
+    return collection.batch(torch.tensor([0])), y, covariance
+
+
+def log_density(batch, parameters):
+    whitener = Whitener.of(batch, parameters)
+    return whitener.log_normaliser().sum() - 0.5 * whitener(batch.y[None, ..., None]).square().sum()
+
+
+@pytest.mark.parametrize(("size", "tolerance"), [(13, 1e-9), (300, 0.01)])
+def test_whitening_gives_the_dense_density_and_leave_one_out(size, tolerance):
+    batch, y, covariance = one_series(size)
+    exact = torch.distributions.MultivariateNormal(0 * y, covariance).log_prob(y)
+    assert abs(log_density(batch, PARAMETERS) - exact) < tolerance * size
+    departure, variance = (part.flatten()[:size] for part in Whitener.of(batch, PARAMETERS).leave_one_out(batch.y))
+    precision = covariance.inverse()
+    assert (departure - precision @ y / precision.diagonal()).abs().mean() < 2 * tolerance
+    assert (variance * precision.diagonal() - 1).abs().mean() < 2 * tolerance
+
+
+def test_the_residual_kernels_gradient_agrees_with_finite_differences():
+    batch, _, _ = one_series(50)
+    blocks, parameters = Blocks.of(batch).compressed(), PARAMETERS.clone().requires_grad_()
+    covariance = blocks.covariance(parameters)
+    covariance.backward(covariance_gradient(blocks, blocks.inverse_roots(covariance.detach()), batch.y[None]))
+    for step, gradient in zip(1e-5 * torch.eye(7), parameters.grad[0], strict=True):
+        difference = log_density(batch, PARAMETERS - step) - log_density(batch, PARAMETERS + step)
+        assert gradient.item() == pytest.approx(difference.item() / 2e-5, abs=1e-5)
+
+
+@pytest.mark.parametrize("lag", [0.0, 0.1, 0.7])
+def test_the_spectrum_integrates_to_the_covariance(lag):
+    frequencies = torch.linspace(0, 2000, 400_001)
+    integral = scipy.integrate.trapezoid(residual_spectrum(PARAMETERS[0], frequencies) * (frequencies * lag).cos(), frequencies)
+    assert integral == pytest.approx(residual_covariance(PARAMETERS[0], torch.tensor(lag)).item(), abs=1e-5)
+
+
+def test_kriging_agrees_with_dense_conditioning(result):
+    shared, batch = result.fitted.shared, result.fitted.collection.batch(torch.tensor([0]), 16)
+    batch = batch.without(torch.arange(16) % 3 != 0)  # Six points, all of which are neighbours of any query.
+    x, y, queries = batch.x[batch.seen], batch.y[batch.seen], Points(torch.linspace(-1.1, 1.1, 7), torch.zeros(7).long())
+
+    def kernel(a, b):
+        return residual_covariance(shared.residual_parameters[0], (a[:, None] - b).abs())
+
+    weights = kernel(queries.x, x) @ (kernel(x, x) + shared.noise * torch.eye(6)).inverse()
+    covariance, kriging = kernel(queries.x, queries.x) - weights @ kernel(x, queries.x), krige(shared, batch, queries)
+    torch.testing.assert_close(kriging(batch.y.flatten()[None, kriging.index])[0], weights @ y)
+    torch.testing.assert_close(kriging.variance, covariance.diagonal())
+    torch.testing.assert_close(error_covariance(shared, kriging, queries), covariance)
+
+
+def test_energy_is_the_dense_density_with_the_position_integrated_out(result):
+    from dataclasses import replace
+
+    shared = replace(result.fitted.shared, doubt=0 * result.fitted.shared.doubt)
+    batch = result.fitted.collection.batch(torch.tensor([2]), 16)
+    problem = newton.Problem(batch, Whitener.of(batch, shared.residual_parameters), torch.full((1, 1, 1), 1.7))
+    v, x = 0.3 * torch.randn(2, shared.drift.size), batch.x.flatten()
+    trial, exact = newton.evaluate(shared, problem, (v @ shared.drift.root.T)[:, None]), []
+    for times, own in zip(trial.times.flatten(1), v, strict=True):
+        basis = shared.spline.basis(times)
+        curves, sizes = basis @ shared.mean[0].T, (basis @ shared.profile[0]).exp()
+        residual = residual_covariance(shared.residual_parameters[0], (x[:, None] - x).abs())
+        residual = residual + shared.residual_parameters[0, NOISE].exp() * torch.eye(16)
+        covariance = curves @ shared.latent_covariance @ curves.T + 1.7 * sizes.outer(sizes) * residual
+        density = torch.distributions.MultivariateNormal(curves @ shared.latent_mean, covariance).log_prob(batch.y.flatten())
+        exact.append((0.5 * own.square().sum() - density).item())
+    assert trial.energy.diff(dim=0).item() == pytest.approx(np.diff(exact)[0], abs=1e-6)
