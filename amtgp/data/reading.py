@@ -82,7 +82,7 @@ type Table = tuple[Tensor, Tensor, Tensor | None, Tensor, Layout]  # x, y, noise
 
 
 def _from_long(x: Any, y: Any, noise: Any) -> Table:
-    (times, layout), values = read_times(x, "x"), as_tensor(y, "y").cpu()
+    (times, layout), values = read_times(x, "x", infinite=True), as_tensor(y, "y").cpu()
     if times.shape[1:] not in ((), (1,)) or not times.dim():
         raise ValueError(f"x must hold one time for each value; got shape {tuple(times.shape)}")
     if values.dim() not in (1, 2) or len(values) != len(times):
@@ -100,7 +100,7 @@ def _from_rows(x: Any, y: Any, noise: Any) -> Table:
         noises = noise if _is_nested(noise) else [noise] * len(y)
         return _joined([_numbered(number, *parts) for number, parts in enumerate(zip(x, y, noises, strict=True))])
     values = torch.stack([as_tensor(part, "y") for part in y]) if _is_nested(y) else as_tensor(y, "y")
-    (times, layout), values = read_times(x, "x"), values.cpu()
+    (times, layout), values = read_times(x, "x", infinite=True), values.cpu()
     if values.dim() not in (2, 3) or times.shape not in (values.shape[1:2], values.shape[:2]):
         raise ValueError(
             f"x has shape {tuple(times.shape)} and y has shape {tuple(values.shape)}. A matrix y needs a row for each "

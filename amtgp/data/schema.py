@@ -133,7 +133,7 @@ def extend(schema: Schema, old: Collection, records: Records) -> tuple[Schema, C
     fresh = [torch.cat([before[again], new[given]]) for before, new in zip(olds, (rows, x, y, noise), strict=True)]
     ranks = torch.from_numpy(np.lexsort([part.cpu().numpy() for part in fresh[::-1]])).to(device)
     rows, x, y, noise = (part[ranks] for part in fresh)
-    wild = suspects(x, y, rows.bincount(minlength=len(numbers) * channels).view(-1, channels))
+    wild, _ = suspects(x, y, rows.bincount(minlength=len(numbers) * channels).view(-1, channels))
     pairs = zip((*olds, old.wild), (rows, x, y, noise, wild), strict=True)
     rows, *fields = (torch.cat([before[~again], new]) for before, new in pairs)
     ranks = rows.argsort(stable=True)

@@ -9,15 +9,18 @@ EXCESS = 5.0  # Or a point lies this many times further out than its series, and
 WINDOW = 0.05  # Spikes of one sign within this share of the time range, in most series, are signal.
 
 
-def suspects(x: Tensor, y: Tensor, counts: Tensor) -> Tensor:
-    """A flag for each point of a collection, in any units. ``counts`` is ``series x channels``."""
-    flags = torch.zeros_like(y, dtype=torch.bool)
+def suspects(x: Tensor, y: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Two flags for each point of a collection, in any units: a suspect; and a spike that recurs in most series.
+
+    ``counts`` is ``series x channels``.
+    """
+    flags = torch.zeros(2, len(y), dtype=torch.bool, device=y.device)
     channel = torch.repeat_interleave(counts.flatten()) % counts.shape[1]
     for number, lengths in enumerate(counts.T):
         own = channel == number
         if lengths.any():
-            flags[own] = _in_channel(x[own], y[own], lengths[lengths > 0])
-    return flags
+            flags[:, own] = _in_channel(x[own], y[own], lengths[lengths > 0])
+    return flags[0], flags[1]
 
 
 def _in_channel(x: Tensor, y: Tensor, counts: Tensor) -> Tensor:
@@ -40,12 +43,12 @@ def _in_channel(x: Tensor, y: Tensor, counts: Tensor) -> Tensor:
     spikes = calm & (departure > SPIKE * usual) & (departure > reach / 2)
     far = (distance > EXCESS * reach) & (distance > EXCESS * _quantiles(distance, series, counts, 0.9)) & (reach > 0)
     flags = (spikes | far) & (counts[series] > 4)
-    for side in (y > smooth, y < smooth):
-        times = x[flags & side].sort().values
-        half = WINDOW * (x.max() - x.min())
-        near = torch.searchsorted(times, x + half, right=True) - torch.searchsorted(times, x - half)
-        flags &= ~(side & (near >= max(3, 0.6 * len(counts))))
-    return flags
+    recurring = torch.zeros_like(flags)
+    for side in (flags & (y > smooth), flags & (y < smooth)):
+        times, half = x[side].sort().values, WINDOW * (x.max() - x.min())
+        near = torch.searchsorted(times, x[side] + half, right=True) - torch.searchsorted(times, x[side] - half)
+        recurring[side] = near >= max(3, 0.6 * len(counts))
+    return torch.stack([flags & ~recurring, recurring])
 
 
 def _quantiles(values: Tensor, series: Tensor, counts: Tensor, level: float) -> Tensor:

@@ -10,19 +10,24 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fpdgp.arrays import exporter
+from fpdgp.arrays import as_tensor, exporter
 from fpdgp.inputs import NUMBERS, Layout, read_inputs
 from fpdgp.prediction import Mixture, Prediction
 
 
-def read_times(values: Any, name: str) -> tuple[Tensor, Layout]:
-    """Times of any shape, in seconds for dates and durations, and their kind."""
+def read_times(values: Any, name: str, *, infinite: bool = False) -> tuple[Tensor, Layout]:
+    """Times of any shape, in seconds for dates and durations, and their kind.
+
+    With ``infinite``, infinities are let through for the caller to report.
+    """
     if isinstance(values, pd.DataFrame):
         values = values.to_numpy()
     if isinstance(getattr(values, "dtype", None), pd.PeriodDtype):
         values = pd.PeriodIndex(values).to_timestamp()
     shape = np.shape(values)
     flat = values if len(shape) == 1 else values.reshape(-1) if isinstance(values, Tensor) else np.ravel(values)
+    if infinite and (isinstance(flat, Tensor) or np.asarray(flat).dtype.kind == "f"):
+        return as_tensor(flat, name).reshape(shape).cpu(), Layout((NUMBERS,), (None,), flat=True)
     times, layout = read_inputs(flat, name)
     return times.reshape(shape).cpu(), Layout(layout.kinds, layout.zones, flat=True)
 

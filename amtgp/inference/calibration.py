@@ -50,5 +50,7 @@ def widening(shared: Shared, batch: Batch, u: Tensor, scale: Tensor, generator: 
     noise = shared.noise[rows % len(shared.noise)] + batch.noise.gather(-1, index)[scored]
     mixture, added = particles.parts(points, noise)
     logs = torch.linspace(*FACTORS, dtype=u.dtype, device=u.device)
-    densities = torch.stack([mixture._replace(variances=factor * mixture.variances + added).log_prob(y) for factor in logs.exp()])
+    densities = torch.stack(
+        [mixture._replace(variances=factor * mixture.variances + added).log_prob(y) for factor in logs.exp()]
+    )
     return logs[(densities.sum(1) * WORTH / SCORED - 0.5 * (logs / SPREAD).square()).argmax()].exp()

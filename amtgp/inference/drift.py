@@ -51,6 +51,12 @@ class Drift:
         """That of ``count`` KL divergences in the prior's covariance, given the sum of their E[vvᵀ]."""
         return 0.5 * self._inverse_root.T @ (count * torch.eye(self.size).to(moments) - moments) @ self._inverse_root
 
+    def condition(self, times: Tensor, precision: float) -> tuple[Tensor, Tensor]:
+        """If the drift is known to vanish at ``times``: the fall in the covariance of v, and the information gained."""
+        features = self.spline.basis(times) @ self.root * precision**0.5
+        gram = features @ features.T + torch.ones_like(times).diag()
+        return features.T @ torch.linalg.solve(gram, features), 0.5 * gram.logdet()
+
     def path(self, u: Tensor) -> Tensor:
         """Where each knot is after each step, for ``... x inducing`` values: ``... x (STEPS + 1) x knots``."""
         drift = (u @ self.basis.T).unsqueeze(-2)

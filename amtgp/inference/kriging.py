@@ -7,11 +7,14 @@ from torch import Tensor
 
 from amtgp.data.collection import Batch
 from amtgp.inference.shared import Shared
-from amtgp.inference.whitening import extra_noise, inverse_root
+from amtgp.inference.whitening import extra_noise
 from amtgp.kernels.covariances import NOISE, residual_covariance
 from amtgp.kernels.spline import Taps
+from fpdgp.gaussian import root
 
-NEIGHBOURS = (0, 1, 2, 3, 4, 5, 7, 9, 12, 16, 23, 32, 45, 64, 90, 128)  # On each side of a query, by rank.
+WINDOW = 160  # Neighbouring points on which a query is conditioned; shorter series are used whole.
+STRIDE = 32  # Between windows.
+WORKSPACE = 2**19  # Matrix entries at once.
 
 
 class Points(NamedTuple):
@@ -49,24 +52,36 @@ class Kriging(NamedTuple):
 
 
 def krige(shared: Shared, batch: Batch, queries: Points) -> Kriging:
-    """Queries between the same two points share their neighbours, and so one factorisation."""
+    """Each query is given a window of points about it. Nearby queries share their window, and so its factorisation."""
     channels, length = batch.x.shape[2:]
-    x, seen, parameters = batch.x.flatten(), batch.seen.flatten(), shared.residual_parameters
-    gaps, which = (_rank(batch, queries) + queries.row * (length + 1)).unique(return_inverse=True)
-    rows = (gaps // (length + 1))[:, None]
-    offsets = gaps.new_tensor([-1 - rank for rank in NEIGHBOURS[::-1]] + list(NEIGHBOURS))
-    places = (gaps % (length + 1))[:, None] + offsets
-    index = rows * length + places.clamp(0, length - 1)
-    real = seen[index] & (places >= 0) & (places < length)
-    times, noise = x[index], extra_noise(batch).flatten()
-    covariance = residual_covariance(parameters[rows % channels, None], (times[:, None] - times[..., None]).abs())
-    roots = inverse_root(covariance + torch.diag_embed(noise[index] + shared.noise[rows % channels]), real)[which]
-    own = parameters[queries.row % channels]
-    projected = roots @ residual_covariance(own[:, None], (queries.x[:, None] - times[which]).abs()).unsqueeze(-1)
-    variance = (own[:, :NOISE].exp().sum(-1) - projected.square().sum((-2, -1))).clamp_min(0)
+    x, parameters, width = batch.x.flatten(), shared.residual_parameters, min(WINDOW, length)
+    noise = (extra_noise(batch) + shared.noise[:, None]).flatten()
+    last = (batch.seen.sum(-1).flatten() - width).clamp_min(0)[queries.row]
+    first = torch.minimum((_rank(batch, queries) // STRIDE * STRIDE + (STRIDE - width) // 2).clamp_min(0), last)
+    starts, window = (queries.row * length + first).unique(return_inverse=True)
+    index = starts[:, None] + torch.arange(width, device=x.device)
+    seen, own = batch.seen.flatten()[index], parameters[starts // length % channels]
+    cross = residual_covariance(own[window, None], (queries.x[:, None] - x[index[window]]).abs()) * seen[window]
+    weights = torch.zeros_like(cross)
+    for low in range(0, len(starts), WORKSPACE // width**2):
+        part = slice(low, low + WORKSPACE // width**2)
+        times, real = x[index[part]], seen[part]
+        covariance = residual_covariance(own[part, None, None], (times[:, None] - times[..., None]).abs())
+        covariance = covariance * (real[:, None] & real[..., None]) + noise[index[part]].where(real, 1).diag_embed()
+        asked = ((part.start <= window) & (window < part.stop)).nonzero()[:, 0]
+        weights[asked] = _solve_each(root(covariance), window[asked] - low, cross[asked])
+    variance = (own[window, :NOISE].exp().sum(-1) - (weights * cross).sum(-1)).clamp_min(0)
     used, neighbours = index.unique(return_inverse=True)
-    known, taps = Points(x[used], used // length), Taps(neighbours[which], (roots.mT @ projected).squeeze(-1))
-    return Kriging(known, used, noise[used] + shared.noise[known.row % channels], taps, variance)
+    return Kriging(Points(x[used], used // length), used, noise[used], Taps(neighbours[window], weights), variance)
+
+
+def _solve_each(factors: Tensor, which: Tensor, vectors: Tensor) -> Tensor:
+    """Each row of ``vectors`` against its own Cholesky factor, with the rows that share one solved together."""
+    order, counts = which.argsort(stable=True), which.bincount(minlength=len(factors))
+    column = torch.empty_like(which).scatter_(0, order, torch.arange(len(which), device=which.device))
+    column -= (counts.cumsum(0) - counts)[which]
+    columns = vectors.new_zeros(len(factors), int(counts.max()), vectors.shape[1]).index_put((which, column), vectors)
+    return torch.cholesky_solve(columns.mT, factors).mT[which, column]
 
 
 def error_covariance(shared: Shared, kriging: Kriging, queries: Points) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,23 +15,49 @@ from amtgp.inference.residual import ResidualLearner
 from amtgp.inference.rprop import Rprop
 from amtgp.inference.shared import Settings, Shared
 from amtgp.inference.statistics import Draws
+from amtgp.inference.whitening import Blocks
 from amtgp.kernels import covariances
 from amtgp.kernels.spline import Spline
 from fpdgp.gaussian import root
 
 # The rounds at which things happen. What is flexible comes late, so that it cannot stand in for a missed alignment.
-SEARCH = (4, 10, 18)  # Each clock looks afresh for its warp, and outliers are reconsidered.
-REGRID = (6, 14)  # The nodes move to where the template bends.
-PROFILE_FROM = 10
-RESIDUAL_FROM = 7
-GROW = 8  # The minor factors are added.
-AVERAGE_FROM = 24  # The template's statistics become a running average.
-ROUNDS = (32, 60)  # The fewest and the most.
-WINDOW = 4  # Learning stops when the bound's mean over so many rounds has risen by less than
+SEARCH = (3, 7, 13)  # Each clock looks afresh for its warp, and outliers are reconsidered.
+REGRID = (4, 10)  # The nodes move to where the template bends.
+PROFILE_FROM = 8
+RESIDUAL_FROM = 5
+GROW = 6  # The minor factors are added.
+AVERAGE_FROM = 16  # The template's statistics become a running average.
+ROUNDS = (22, 60)  # The fewest and the most.
+WINDOW = 3  # Learning stops when the bound's mean over so many rounds has risen by less than
 TOLERANCE = 0.01  # this, in nats a point, since the window before.
 SEARCH_STEPS = 6
 LEAST_SPAN = 0.1
+FIXED = 0.05  # A landmark that is within this of its mean in every series is at one time.
 FIRST_DRIFT = 0.03  # Added to the spread of the first shifts and stretches.
+
+
+class Task(NamedTuple):
+    """What every learner of one batch begins with."""
+
+    batch: Batch
+    settings: Settings
+    landmarks: Tensor
+    lengthscale: float
+    noise: float
+    blocks: Blocks
+    seed: int
+
+
+class Origin(NamedTuple):
+    """Where a learner begins.
+
+    Attributes:
+        affine: ``clocks x 2``, the offset and slope of each drift.
+        one_shape: with one factor, so that the warps get the first chance at every difference.
+    """
+
+    affine: Tensor
+    one_shape: bool = False
 
 
 class Learner:
@@ -45,25 +72,30 @@ class Learner:
 
     shared: Shared
 
-    def __init__(self, batch: Batch, settings: Settings, landmarks: Tensor, seed: int) -> None:
-        x = batch.x
-        self.settings, self.batch, self.landmarks = settings, batch, landmarks
+    def __init__(self, task: Task, origin: Origin) -> None:
+        self.batch, self.settings, self.landmarks, self.lengthscale, noise, blocks, seed = task
+        batch, x = self.batch, self.batch.x
         self.generator, self.real = torch.Generator().manual_seed(seed), batch.used.flatten(2).any(-1)
         self.history: list[float] = []
-        self.lengthscale, noise = start.lengthscale_and_noise(batch)
         self.drift_kernel = Rprop(covariances.DRIFT, x, 0.3)
         self.template_kernel = Rprop(covariances.TEMPLATE, x, 0.3)
         self.template_kernel.centre_on(length=math.log(self.lengthscale))
-        times = self._first_warps()
+        times = self._first_warps(origin.affine)
         self.spline = Spline(template.even_nodes(self._span(times, 0), self.lengthscale))
-        self.residual = ResidualLearner(batch, self.spline, self.lengthscale, noise, present=settings.residual)
-        latent = start.latent_positions(batch, times, self._most_factors())[None]
+        self.residual = ResidualLearner(blocks, self.spline, self.lengthscale, noise, present=self.settings.residual)
+        latent = start.latent_positions(batch, times, 1 if origin.one_shape else self._most_factors())[None]
+        self.first_latent = latent[0]
         self.draws = Draws(
             times[None], torch.ones_like(times)[None], latent, torch.full_like(latent, 1e-3).diag_embed()
         )
         self.scale, self.reach = x.new_ones(x.shape[:-1]), x.new_ones(len(x))
         self.typical, self.local_kl = x.new_zeros(x.shape[2]), x.new_zeros(())
         self.step()
+
+    @property
+    def finished(self) -> bool:
+        """Whether there should be no more rounds."""
+        return self.converged or len(self.history) >= ROUNDS[1]
 
     @property
     def converged(self) -> bool:
@@ -91,10 +123,9 @@ class Learner:
             widening = calibration.widening(self.shared, self.batch, self.u, self.scale, self.generator)
             self.shared = replace(self.shared, widening=widening)
 
-    def _first_warps(self) -> Tensor:
-        """Set ``u`` from the landmarks if there are any, or else from matches between the series."""
+    def _first_warps(self, affine: Tensor) -> Tensor:
+        """Set ``u`` from the landmarks if there are any, or else from these shifts and stretches."""
         batch, drift = self.batch, self.settings.drift(self.drift_kernel.value)
-        affine = start.affine_drifts(batch) if drift.size else batch.x.new_zeros(len(batch.x), 2)
         if self.settings.stiffness == "shift":
             affine = torch.stack([affine[:, 0] + affine[:, 1] * batch.extent().mean(1), 0 * affine[:, 1]], 1)
         self.u = affine[:, :1] + affine[:, 1:] * drift.spline.nodes
@@ -178,7 +209,12 @@ class Learner:
         self.local_kl = warp_kl + factors.kl_divergence(self.draws, shared.latent_mean, shared.latent_covariance)
         if drift.size:
             _, descend = self.drift_kernel.track(self.settings.drift_covariance)
-            descend(drift.prior_gradient(target.T @ target + spread, len(target)))
+            # A landmark at one time in all series, such as a pinned end, is a condition and not evidence that warps
+            # are small, so its own likelihood is taken out.
+            fixed = ((batch.anchors - self.landmarks).abs().nan_to_num(1) < FIXED).all(0)
+            explained, surprise = drift.condition(self.landmarks[fixed], newton.ANCHOR_PRECISION)
+            self.local_kl -= len(target) * surprise
+            descend(drift.prior_gradient(target.T @ target + spread + len(target) * explained, len(target)))
         if drift.size and not batch.anchors.numel():
             # A drift that all series share only relabels the common clock, which the template then follows.
             common = self.u[self.real.any(1)].mean(0)

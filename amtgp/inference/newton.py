@@ -21,6 +21,7 @@ REACH_GROWTH, REACH_SHRINKAGE, LEAST_REACH = 2.0, 0.3, 1e-3
 TOLERATED = 3.0  # A draw is pulled towards its mode if it costs this many times what the quadratic expects.
 POOLING = (8.0, 0.25)  # A series' scale is pooled with the others as by so many points, plus this share of its own.
 MOST_POOLING = (0.5, 16.0)  # But its log moves by at most the first plus the second over the number of points.
+UNPOOLED = 2.5  # A series whose log scale is further out than this is of another kind, and is pooled ever less.
 
 
 class Problem(NamedTuple):
@@ -177,7 +178,7 @@ def residual(shared: Shared, batch: Batch, trial: Trial) -> Tensor:
 def log_mean_square(shared: Shared, problem: Problem, trial: Trial) -> Tensor:
     """That of the whitened residual of each series and channel at unit scale, for a trial with one draw."""
     squares = (trial.misfit()[0].square().sum(-1) + shared.dither * problem.whitener.trace) * problem.scale
-    return ((squares + 0.5) / (problem.batch.used.sum(-1) + 0.5)).log()
+    return ((squares + 0.1) / (problem.batch.used.sum(-1) + 0.1)).log()
 
 
 def pooled_scale(shared: Shared, batch: Batch, log_mean_squares: Tensor) -> Tensor:
@@ -187,7 +188,7 @@ def pooled_scale(shared: Shared, batch: Batch, log_mean_squares: Tensor) -> Tens
     own, count = log_mean_squares - shared.typical, batch.used.sum(-1).to(log_mean_squares)
     borrowed = POOLING[0] + POOLING[1] * count
     most = MOST_POOLING[0] + MOST_POOLING[1] / count
-    return (own - (own * borrowed / (borrowed + count)).clamp(-most, most)).exp()
+    return (own - (own * borrowed / (borrowed + count)).clamp(-most, most) / (1 + (own / UNPOOLED) ** 4)).exp()
 
 
 def _anchor_misfit(shared: Shared, batch: Batch, table: WarpTable) -> Tensor:

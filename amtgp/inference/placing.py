@@ -113,7 +113,7 @@ def _find_modes(shared: Shared, problem: Problem, incumbent: Tensor | None) -> t
 def _starts(shared: Shared, batch: Batch, incumbent: Tensor | None) -> tuple[Tensor, Tensor]:
     """The prior's mode, what the search proposes, and the incumbent; and the clock of each."""
     clocks, none = torch.arange(len(batch.x), device=batch.x.device), batch.anchors[:, :0]
-    starts = [(search.anchored(shared, batch.anchors, none, none, none), clocks)]
+    starts = [(search.anchored(shared.drift, batch.anchors, shared.landmarks, none, none, none), clocks)]
     if shared.drift.size:
         starts += [search.proposals(shared, batch)] + ([] if incumbent is None else [(incumbent, clocks)])
     u, owners = zip(*starts, strict=True)

@@ -19,22 +19,21 @@ ABSENT = -60.0  # The log variance of a residual that is turned off.
 DITHER = 0.01  # Noise of this share of the residual's mean square is added, or noise-free data would set the kernel
 # by its finest wiggles, which say nothing about gaps.
 PROFILE = Hyper(0.0, 3.0, -4.0, 4.0)
-PROFILE_WALK = 0.04  # The prior standard deviation of the profile's change from one node to the next.
-PROFILE_TAIL = 2
-PROFILE_LOW = -4.0
+PROFILE_WALK = 0.04  # The profile's change from one node to the next has a Student's t prior of this scale,
+PROFILE_TAIL = 2.0  # and this order: it is flat, but for a few steps.
 
 
 class ResidualLearner:
-    """Its state between rounds. ``problem`` must come before each ``update``."""
+    """Its state between rounds. ``problem`` and ``weights`` must come before each ``update``."""
 
-    def __init__(self, batch: Batch, spline: Spline, lengthscale: float, noise: float, *, present: bool) -> None:
-        channels = batch.x.shape[2]
-        self.blocks, self.spline, self.present = Blocks.of(batch).compressed(), spline, present
-        self.kernel = Rprop(RESIDUAL, batch.x, 0.5, (channels,))
+    def __init__(self, blocks: Blocks, spline: Spline, lengthscale: float, noise: float, *, present: bool) -> None:
+        channels, like = blocks.seen.shape[2], spline.nodes
+        self.blocks, self.spline, self.present = blocks, spline, present
+        self.kernel = Rprop(RESIDUAL, like, 0.5, (channels,))
         self.kernel.centre_on(smooth_length=math.log(lengthscale), rough_length=math.log(lengthscale))
         self.kernel.value[:, :NOISE] = math.log(FIRST_VARIANCE) if present else ABSENT
         self.kernel.value[:, NOISE] = math.log(noise + FIRST_MISFIT)
-        self.profile, self.dither = self._flat_profile(), batch.x.new_zeros(channels)
+        self.profile, self.dither = self._flat_profile(), like.new_zeros(channels)
 
     def regrid(self, spline: Spline) -> None:
         """Move the profile to new nodes."""
@@ -68,9 +67,7 @@ class ResidualLearner:
         def loss(values: Tensor) -> Tensor:
             change = self._read(values - values.detach())
             whitened = problem.whitener((residuals * (-change).exp() + added).unsqueeze(-1))
-            walk = 0.5 * (values.diff() / PROFILE_WALK).square().sum()
-            if PROFILE_TAIL:
-                walk = (PROFILE_TAIL + 1) / 2 * ((values.diff() / PROFILE_WALK).square() / PROFILE_TAIL).log1p().sum()
+            walk = (PROFILE_TAIL + 1) / 2 * ((values.diff() / PROFILE_WALK).square() / PROFILE_TAIL).log1p().sum()
             return (0.5 * whitened.square().sum() + (change * used).sum()) / len(residuals) + walk
 
         value, descend = self.profile.track(loss)
@@ -83,7 +80,7 @@ class ResidualLearner:
         return self._taps.read(values.reshape(-1, 1))[..., 0]
 
     def _flat_profile(self) -> Rprop:
-        table = {str(node): PROFILE._replace(low=PROFILE_LOW) for node in range(len(self.spline))}
+        table = {str(node): PROFILE for node in range(len(self.spline))}
         return Rprop(table, self.spline.nodes, 0.15, self.kernel.value.shape[:1])
 
 

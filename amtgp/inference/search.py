@@ -5,7 +5,7 @@ from torch import Tensor
 
 from amtgp.data.collection import Batch
 from amtgp.inference import matching
-from amtgp.inference.drift import linear_taps
+from amtgp.inference.drift import Drift, linear_taps
 from amtgp.inference.newton import ANCHOR_PRECISION
 from amtgp.inference.shared import Shared
 
@@ -41,13 +41,13 @@ def proposals(shared: Shared, batch: Batch) -> tuple[Tensor, Tensor]:
         costs = costs.where((ends - ends[best, None]).abs().amax(-1) > APART, torch.inf)
     owners, chosen = torch.cat(picks, 1)
     pairs = _bend(batch.take(owners), ends[chosen], curves, shapes[owners, :, chosen], float(shared.lengthscale))
-    return anchored(shared, batch.anchors[owners], *pairs), owners
+    return anchored(shared.drift, batch.anchors[owners], shared.landmarks, *pairs), owners
 
 
-def anchored(shared: Shared, anchors: Tensor, x: Tensor, t: Tensor, precision: Tensor) -> Tensor:
-    """``Drift.through`` these pairs and through the landmarks."""
-    landmarks = anchors.nan_to_num(), shared.landmarks.expand_as(anchors), ANCHOR_PRECISION * (~anchors.isnan()).to(x)
-    return shared.drift.through(*(torch.cat(both, 1) for both in zip((x, t, precision), landmarks, strict=True)))
+def anchored(drift: Drift, anchors: Tensor, landmarks: Tensor, x: Tensor, t: Tensor, precision: Tensor) -> Tensor:
+    """``Drift.through`` these pairs, and from the anchors to the landmarks."""
+    known = anchors.nan_to_num(), landmarks.expand_as(anchors), ANCHOR_PRECISION * (~anchors.isnan()).to(x)
+    return drift.through(*(torch.cat(both, 1) for both in zip((x, t, precision), known, strict=True)))
 
 
 def _prior_cost(shared: Shared, batch: Batch, ends: Tensor) -> Tensor:

@@ -6,20 +6,21 @@ import torch
 from torch import Tensor
 
 from amtgp.data.collection import Batch
+from amtgp.data.suspects import suspects
 from amtgp.inference import matching
 from amtgp.inference.drift import Drift
-from amtgp.inference.newton import ANCHOR_PRECISION
+from amtgp.inference.search import anchored
 from amtgp.inference.whitening import Blocks, Whitener
 from amtgp.kernels.covariances import NOISE, RESIDUAL
 
-PROBED_POINTS = 2500  # From which the lengthscale is guessed.
+PROBED_POINTS = 1500  # From which the lengthscale is guessed.
 LENGTHSCALES = (0.004, 2.0, 10)  # The least, the greatest and the number tried.
 NOISE_RATIOS = (1e-4, 1e-2, 1e-1, 1.0)
 REFERENCES = 20  # Series that each series is matched against.
-GAP = 0.08  # A reference is unknown further than this from its points, or than its usual spacing.
+NEAR = 0.0213  # A reference is known this far from its points, or as far as their spacing. Odd, to avoid ties.
 SPREAD = 0.25  # The prior standard deviation of a shift, and of a log stretch, between two series.
 SHARPNESS = (0.05, 4)  # A match weighs (mismatch + the first) to minus the second.
-UNLIKE = 0.05  # A match that weighs less than this share of the best is with another shape, and is ignored.
+UNLIKE = 0.01  # A match that weighs less than this share of the best is with another shape, and is ignored.
 PULL = 0.01  # Of each clock towards the identity, against a weight of 1 for its best match.
 TOLERANCES = (1.0, 0.3, 0.1, 0.05, 0.05, 0.03)  # Matches that disagree by more are discounted, round by round.
 GRID = 96  # On which the series are compared for their latent positions.
@@ -29,26 +30,31 @@ IMPUTATIONS = 5
 
 def lengthscale_and_noise(batch: Batch) -> tuple[float, float]:
     """Those of a Matérn-5/2 GP for each series, by a search over a grid."""
+    whole = batch
     batch = batch.take(slice(None, None, max(1, batch.x.numel() // PROBED_POINTS)))
-    blocks, count = Blocks.of(batch).compressed(), batch.used.sum().clamp_min(1)
-    centred = batch.y - (batch.y * batch.used).sum(-1, keepdim=True) / batch.used.sum(-1, keepdim=True).clamp_min(1)
-    names = list(RESIDUAL)
+    blocks, used = Blocks.of(batch).compressed(), batch.used
+    centred = batch.y - (batch.y * used).sum(-1, keepdim=True) / used.sum(-1, keepdim=True).clamp_min(1)
+    count, prior = max(1, int(used.sum())), RESIDUAL["rough_length"]
 
-    def score(log_length: float, ratio: float) -> tuple[float, float, float]:
-        parameters = batch.x.new_full((batch.x.shape[2], len(names)), log_length)
+    def score(log_length: float, ratio: float) -> tuple[float, float, float, float]:
+        """The log posterior with the variance at its best, then the arguments, and that variance."""
+        parameters = batch.x.new_full((batch.x.shape[2], len(RESIDUAL)), log_length)
         parameters[:, : NOISE + 1] = parameters.new_tensor([-30, 0, -30, math.log(ratio)])
         whitener = Whitener.from_roots(blocks, blocks.inverse_roots(blocks.covariance(parameters)))
-        variance = whitener(centred[None, ..., None]).square().sum() / count + 1e-8
-        evidence = whitener.log_normaliser().sum() - 0.5 * count * variance.log()
-        prior = 0.5 * ((log_length - RESIDUAL["rough_length"].centre) / RESIDUAL["rough_length"].spread) ** 2
-        return float(evidence) - prior, log_length, ratio * float(variance)
+        variance = float(whitener(centred[None, ..., None]).square().sum()) / count + 1e-8
+        evidence = float(whitener.log_normaliser().sum()) - 0.5 * count * math.log(variance)
+        return evidence - 0.5 * ((log_length - prior.centre) / prior.spread) ** 2, log_length, ratio, variance
 
     low, high, steps = LENGTHSCALES
     step = math.log(high / low) / (steps - 1)
-    scores = {(n, ratio): score(math.log(low) + n * step, ratio) for n in range(steps) for ratio in NOISE_RATIOS}
-    best = max(scores, key=scores.__getitem__)
-    _, log_length, noise = max(scores[best], *(score(scores[best][1] + side * step / 3, best[1]) for side in (-1, 1)))
-    return math.exp(log_length), noise
+    best = max(score(math.log(low) + n * step, ratio) for n in range(steps) for ratio in NOISE_RATIOS)
+    _, log_length, ratio, variance = max(best, *(score(best[1] + side * step / 3, best[2]) for side in (-1, 1)))
+    lengthscale = math.exp(log_length)
+    if suspects(whole.x[whole.used], whole.y[whole.used], whole.used.sum(-1).flatten(0, 1))[1].any():
+        # Such a GP takes spikes one sample wide for noise. If they recur, the template must resolve them.
+        gaps = whole.x.diff()[whole.seen[..., 1:]]
+        lengthscale = min(lengthscale, float(gaps[gaps > 0].median()))
+    return lengthscale, ratio * variance
 
 
 def affine_drifts(batch: Batch) -> Tensor:
@@ -87,10 +93,10 @@ def affine_drifts(batch: Batch) -> Tensor:
 
 
 def landmark_drifts(batch: Batch, landmarks: Tensor, drift: Drift, rough: Tensor) -> Tensor:
-    """Inducing values that meet the landmarks. A clock with none keeps its ``rough`` ones."""
-    known = ~batch.anchors.isnan()
-    met = drift.through(batch.anchors.nan_to_num(), landmarks.expand_as(known), ANCHOR_PRECISION * known.to(rough))
-    return met.where(known.any(1, keepdim=True), rough)
+    """Inducing values that meet the landmarks, and in the middle of each clock keep near ``rough`` ones, if any."""
+    middle = batch.extent().mean(1, keepdim=True)
+    precision = rough.any(1, keepdim=True).to(rough) / matching.STEP**2
+    return anchored(drift, batch.anchors, landmarks, middle, drift.warps(rough)(middle), precision)
 
 
 def latent_positions(batch: Batch, times: Tensor, most: int) -> Tensor:
@@ -121,6 +127,6 @@ def resample(x: Tensor, y: Tensor, used: Tensor, grid: Tensor) -> matching.Refer
         y.gather(-1, before), y.gather(-1, after), ((grid - low) / (high - low).clamp_min(1e-12)).clamp(0, 1)
     )
     usual = (x.gather(-1, last) - x[..., :1]) / last.clamp_min(1)
-    near = torch.minimum((grid - low).abs(), (grid - high).abs()) < usual.clamp_min(GAP / 4) * 1.01
-    known = near & (x[..., :1] - GAP / 4 < grid) & (grid < x.gather(-1, last) + GAP / 4) & used.any(-1, keepdim=True)
+    near = torch.minimum((grid - low).abs(), (grid - high).abs()) < usual.clamp_min(NEAR) * 1.01
+    known = near & (x[..., :1] - NEAR < grid) & (grid < x.gather(-1, last) + NEAR) & used.any(-1, keepdim=True)
     return matching.References(values, known.to(values))

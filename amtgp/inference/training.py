@@ -9,14 +9,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from amtgp.data.collection import CLOCK_POINTS, Collection
-from amtgp.inference import learning, statistics
+from amtgp.inference import race, statistics
 from amtgp.inference.fitted import Fitted
 from amtgp.inference.shared import Settings
 from amtgp.inference.template import Statistics
 
 SAMPLE_POINTS = 12_000  # The padded points from which the shared parts are learnt,
 SAMPLE_CLOCKS = 16  # on at least so many clocks; longer series are thinned.
-PATIENCE = 5.0  # Seconds before progress is shown.
+BAR = {"delay": 5.0, "mininterval": 1.0, "leave": False}  # Progress is shown only for a long fit.
 
 
 @dataclass
@@ -46,26 +46,18 @@ def learn(
     """Learn the shared parts, handing the state to ``keep`` after each round."""
     clocks, most = sample(collection)
     batch = collection.batch(clocks, most)
-    learner = learning.Learner(batch, settings, _landmarks(collection.anchors), seed)
-    nothing = Fitted.unplaced(learner.shared, collection)
-    incumbents = torch.full_like(nothing.modes[:, 0], torch.nan)
-    rounds = learning.ROUNDS[1]
-    with tqdm(desc="Learning", total=rounds, unit="round", delay=PATIENCE, leave=False, disable=not progress) as bar:
-        while True:
-            incumbents[clocks] = learner.u
-            done = learner.converged or len(learner.history) >= rounds
-            if done:
-                learner.calibrate()
-                collection.wild[batch.source[batch.seen]] = learner.batch.wild[batch.seen]
-            keep(
-                Training(
-                    nothing.with_shared(learner.shared), incumbents, list(learner.history), learner.converged, done
-                )
+    rounds = race.leaders(batch, settings, _landmarks(collection.anchors), seed)
+    for learner, done in tqdm(rounds, desc="Learning", unit=" rounds", disable=not progress, **BAR):
+        if done:
+            collection.wild[batch.source[batch.seen]] = learner.batch.wild[batch.seen]
+        incumbents = learner.u.new_full((len(collection.anchors), learner.u.shape[1]), torch.nan).index_copy_(
+            0, clocks, learner.u
+        )
+        keep(
+            Training(
+                Fitted.unplaced(learner.shared, collection), incumbents, list(learner.history), learner.converged, done
             )
-            if done:
-                return
-            learner.step()
-            bar.update()
+        )
 
 
 def place(state: Training, progress: bool, checkpoint: Callable[[], None], *, distributed: bool) -> None:
@@ -78,7 +70,7 @@ def place(state: Training, progress: bool, checkpoint: Callable[[], None], *, di
     if distributed:
         batches = batches[torch.distributed.get_rank() :: torch.distributed.get_world_size()]
     batches = [batch for batch in batches if not fitted.weights[batch, 0].all()]
-    for batch in tqdm(batches, desc="Placing series", unit="batch", delay=PATIENCE, leave=False, disable=not progress):
+    for batch in tqdm(batches, desc="Placing series", unit="batch", disable=not progress, **BAR):
         problem, trial = fitted.place(batch, state.incumbents[batch] if sampled[batch[0]] else None)
         if partial:
             sums = statistics.gather(fitted.shared.spline, problem, statistics.Draws.of(trial))

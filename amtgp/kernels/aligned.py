@@ -1,6 +1,6 @@
 """The aligned multi-task kernel of Mikheeva et al. (2022)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -125,13 +125,14 @@ class AlignedMultitaskKernel(Kernel):
 
     def __getitem__(self, index: Any) -> "AlignedMultitaskKernel":
         """Part of a batch. The warps and positions are common to the whole batch."""
-        return self._with_product(self.product[index]) if self.batch_shape else self
+        return self._with_parts(lambda part: part[index]) if self.batch_shape else self
 
     def expand_batch(self, *sizes: Any) -> "AlignedMultitaskKernel":
         """The same kernel over a larger batch."""
-        return self._with_product(self.product.expand_batch(*sizes)) if self.batch_shape else self
+        return self._with_parts(lambda part: part.expand_batch(*sizes))
 
-    def _with_product(self, product: Kernel) -> "AlignedMultitaskKernel":
+    def _with_parts(self, change: Callable[[Kernel], Kernel]) -> "AlignedMultitaskKernel":
+        product = ProductOverColumns(change(self.task_kernel), change(self.time_kernel), self.latent_dim)
         other = object.__new__(type(self))
         other.__dict__ = self.__dict__ | {"_modules": self._modules | {"product": product}}
         return other

@@ -61,7 +61,7 @@ SMOOTHNESS = (math.inf, 2.5, 1.5)  # The Matérn order of each part of the resid
 
 
 def drift_covariance(parameters: Tensor, nodes: Tensor, terms: int) -> Tensor:
-    """A shift, a stretch, and slow and fast bends (squared exponentials): the first ``terms`` of these."""
+    """A shift, a stretch, and slow bends (squared exponential) and fast ones (Matérn-5/2): the first ``terms`` of these."""
     *sizes, fast_length = parameters[:5].exp()
     pivot, growth = parameters[5:]
     squares, envelope = (nodes[:, None] - nodes).square(), (growth * (nodes[:, None] + nodes)).exp()
@@ -69,7 +69,7 @@ def drift_covariance(parameters: Tensor, nodes: Tensor, terms: int) -> Tensor:
         torch.ones_like(squares),
         torch.outer(nodes - pivot, nodes - pivot),
         envelope * _decay(squares / (2 * SLOW_LENGTH**2)),
-        envelope * _fast(squares.sqrt() / fast_length),
+        envelope * _matern(squares.sqrt() / fast_length),
     ]
     total = torch.tensordot(torch.stack(sizes[:terms]).square(), torch.stack(parts[:terms]), 1)
     return total + (DRIFT_JITTER * total.diagonal().mean()).expand(len(nodes)).diag()
@@ -92,9 +92,10 @@ def residual_covariance(parameters: Tensor, lags: Tensor) -> Tensor:
     ``parameters`` is ``... x 7``, and its leading dimensions broadcast with ``lags``, which are not negative.
     """
     smooth, rough, slow, _, smooth_length, rough_length, slow_length = parameters.exp().unbind(-1)
-    five, three = lags * (math.sqrt(5) / rough_length), lags * (math.sqrt(3) / slow_length)
-    total = smooth * _decay(lags.square() * (0.5 / smooth_length.square()))
-    total = total.addcmul(rough * _decay(five), (1 + five).addcmul(five, five, value=1 / 3))
+    three = lags * (math.sqrt(3) / slow_length)
+    total = (smooth * _decay(lags.square() * (0.5 / smooth_length.square()))).addcmul(
+        rough, _matern(lags / rough_length)
+    )
     return total.addcmul(slow * _decay(three), 1 + three)
 
 
@@ -113,18 +114,10 @@ def residual_spectrum(parameters: Tensor, frequencies: Tensor) -> Tensor:
     return total
 
 
+def _matern(distance: Tensor) -> Tensor:
+    five = math.sqrt(5) * distance
+    return (1 + five).addcmul(five, five, value=1 / 3) * _decay(five)
+
+
 def _decay(exponent: Tensor) -> Tensor:
     return (-exponent).clamp_min(UNDERFLOW).exp()
-
-
-DK = 1
-
-
-def _fast(r):
-    if DK == 0:
-        return _decay(r.square() / 2)
-    if DK == 1:
-        r = r * 5**0.5
-        return (1 + r + r * r / 3) * _decay(r)
-    r = r * 3**0.5
-    return (1 + r) * _decay(r)

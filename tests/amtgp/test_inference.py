@@ -52,14 +52,20 @@ def test_the_residual_kernels_gradient_agrees_with_finite_differences():
 @pytest.mark.parametrize("lag", [0.0, 0.1, 0.7])
 def test_the_spectrum_integrates_to_the_covariance(lag):
     frequencies = torch.linspace(0, 2000, 400_001)
-    integral = scipy.integrate.trapezoid(residual_spectrum(PARAMETERS[0], frequencies) * (frequencies * lag).cos(), frequencies)
+    integral = scipy.integrate.trapezoid(
+        residual_spectrum(PARAMETERS[0], frequencies) * (frequencies * lag).cos(), frequencies
+    )
     assert integral == pytest.approx(residual_covariance(PARAMETERS[0], torch.tensor(lag)).item(), abs=1e-5)
 
 
 def test_kriging_agrees_with_dense_conditioning(result):
     shared, batch = result.fitted.shared, result.fitted.collection.batch(torch.tensor([0]), 16)
     batch = batch.without(torch.arange(16) % 3 != 0)  # Six points, all of which are neighbours of any query.
-    x, y, queries = batch.x[batch.seen], batch.y[batch.seen], Points(torch.linspace(-1.1, 1.1, 7), torch.zeros(7).long())
+    x, y, queries = (
+        batch.x[batch.seen],
+        batch.y[batch.seen],
+        Points(torch.linspace(-1.1, 1.1, 7), torch.zeros(7).long()),
+    )
 
     def kernel(a, b):
         return residual_covariance(shared.residual_parameters[0], (a[:, None] - b).abs())
@@ -85,6 +91,8 @@ def test_energy_is_the_dense_density_with_the_position_integrated_out(result):
         residual = residual_covariance(shared.residual_parameters[0], (x[:, None] - x).abs())
         residual = residual + shared.residual_parameters[0, NOISE].exp() * torch.eye(16)
         covariance = curves @ shared.latent_covariance @ curves.T + 1.7 * sizes.outer(sizes) * residual
-        density = torch.distributions.MultivariateNormal(curves @ shared.latent_mean, covariance).log_prob(batch.y.flatten())
+        density = torch.distributions.MultivariateNormal(curves @ shared.latent_mean, covariance).log_prob(
+            batch.y.flatten()
+        )
         exact.append((0.5 * own.square().sum() - density).item())
     assert trial.energy.diff(dim=0).item() == pytest.approx(np.diff(exact)[0], abs=1e-6)

@@ -68,13 +68,14 @@ def test_exact_gp_bound_holds_the_kl_and_finds_known_shifts():
     x = torch.cartesian_prod(torch.arange(3.0), times).flip(1)
     y = (9 * (times + shifts[:, None])).sin().flatten() + 0.03 * torch.randn(75)
     kernel = AlignedMultitaskKernel(3, FlowWarp(3, (0, 1)), time_kernel=RBFKernel().initialize(lengthscale=0.2))
+    kernel.task_kernel.lengthscale = 5.0
     model = Exact(x, y, kernel)
     model.likelihood.noise = 0.02
     mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
     dense = torch.distributions.MultivariateNormal(0 * y, model.covar_module(x).to_dense() + 0.02 * torch.eye(75))
     torch.testing.assert_close(75 * mll(model(x), y, x), dense.log_prob(y) - kernel.kl_divergence())
     optimiser = torch.optim.Adam(model.parameters(), 0.03)
-    for _ in range(120):
+    for _ in range(200):
         optimiser.zero_grad()
         kernel.resample()
         (-mll(model(x), y, x)).backward()

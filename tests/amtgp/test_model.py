@@ -65,7 +65,9 @@ def test_coupled_positions_have_the_joint_kl():
     warp, latents = kernel.warp, kernel.latents
     top = torch.nn.functional.pad(warp.variational_root.tril(), (0, 2))
     factor = torch.cat([top, torch.cat([latents.coupling, latents.variational_root.tril()], -1)], 1)
-    torch.testing.assert_close(kernel.kl_divergence(), standard_kl(torch.cat([warp.variational_mean, latents.variational_mean], 1), factor))
+    torch.testing.assert_close(
+        kernel.kl_divergence(), standard_kl(torch.cat([warp.variational_mean, latents.variational_mean], 1), factor)
+    )
 
 
 @pytest.mark.parametrize("warp", ["flow", "map", "none"])
@@ -93,7 +95,9 @@ def test_gradients_agree_with_finite_differences():
         for step in (1e-6, -2e-6, 1e-6):
             parameter.data += step * direction
             values.append(elbo(model(x), y).mean().item())
-        assert (values[0] - values[1]) / 2e-6 == pytest.approx((parameter.grad * direction).sum().item(), rel=1e-3, abs=1e-7), name
+        assert (values[0] - values[1]) / 2e-6 == pytest.approx(
+            (parameter.grad * direction).sum().item(), rel=1e-3, abs=1e-7
+        ), name
 
 
 @pytest.mark.parametrize("warp", ["flow", "map", "none"])
@@ -108,10 +112,14 @@ def test_the_two_training_routes_give_the_same_bound(frame, warp):
     embedded = model.covar_module.embed(padded, model.fixed_normals(model.num_samples)).detach()
     times, latent = embedded[..., -1], embedded[..., 0, 0, :-1]
     weights = problem.scale.rsqrt().unsqueeze(-1).expand_as(times)
-    sums = statistics.gather(shared.spline, problem, statistics.Draws(times, weights, latent, (0 * latent).diag_embed()))
+    sums = statistics.gather(
+        shared.spline, problem, statistics.Draws(times, weights, latent, (0 * latent).diag_embed())
+    )
     mean, covariance = shared.mean.flatten(), shared.covariance.reshape(sums.precision[0].shape)
     expected = sums.constant + sums.shift[0] @ mean - 0.5 * (sums.precision[0] * (covariance + mean.outer(mean))).sum()
-    assert stock.item() == pytest.approx(((expected - model.variational_strategy.kl_divergence()) / len(y)).item(), abs=1e-5)
+    assert stock.item() == pytest.approx(
+        ((expected - model.variational_strategy.kl_divergence()) / len(y)).item(), abs=1e-5
+    )
 
     # The closed form that fit uses is the most that any q(h) reaches, and the fit's own q(h) is close to it.
     best = template.solve(sums, template_covariance(shared.template_parameters, shared.nodes))[2]
@@ -135,7 +143,11 @@ def test_own_loop_finds_known_shifts(kind, natural):
         likelihood.noise = 0.03
     model = AlignedMTGP(3, (0, 1), inducing_times=12, inducing_sites=2, natural=natural)
     elbo = gpytorch.mlls.DeepApproximateMLL(VariationalELBO(likelihood, model, 180))
-    optimisers = [torch.optim.Adam([*(model.hyperparameters() if natural else model.parameters()), *likelihood.parameters()], 0.03)]
+    optimisers = [
+        torch.optim.Adam(
+            [*(model.hyperparameters() if natural else model.parameters()), *likelihood.parameters()], 0.03
+        )
+    ]
     optimisers += [gpytorch.optim.NGD(model.variational_parameters(), 180, 0.1)] if natural else []
     for _ in range(50 if natural else 100):
         for xs, ys in DataLoader(TensorDataset(x, y), 90, shuffle=True):
@@ -162,7 +174,9 @@ def test_copies_and_state_dicts_predict_alike():
 def test_priors_count_once_and_constraints_hold():
     prior, bounded = gpytorch.priors.LogNormalPrior(0.0, 1.0), gpytorch.constraints.Interval(0.2, 0.3)
     kernels = [gpytorch.kernels.RBFKernel(lengthscale_prior=prior, lengthscale_constraint=bounded) for _ in range(3)]
-    model = AlignedMTGP(3, (0, 1), time_kernel=kernels[0], task_kernel=kernels[1], warp=amtgp.FlowWarp(3, (0, 1), kernel=kernels[2]))
+    model = AlignedMTGP(
+        3, (0, 1), time_kernel=kernels[0], task_kernel=kernels[1], warp=amtgp.FlowWarp(3, (0, 1), kernel=kernels[2])
+    )
     likelihood, (x, y) = SeriesLikelihood(3, noise_prior=prior, noise_constraint=bounded), ragged(10)
     log_prior = VariationalELBO(likelihood, model, 10, combine_terms=False)(model(x), y, inputs=x)[2]
     torch.testing.assert_close(log_prior[0], 6 * prior.log_prob(torch.tensor(0.25)) / 10)

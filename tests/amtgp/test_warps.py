@@ -22,13 +22,16 @@ def scaled(kernel, variance, lengthscale):
 @pytest.mark.parametrize(("solver", "order"), [("euler", 1), ("midpoint", 2), ("heun3", 3), ("rk4", 4)])
 def test_solvers_have_their_order(solver, order):
     knots = torch.linspace(-1, 1, 21)
-    errors = [(flow(knots, -0.8 * knots[None], solver=solver, steps=n).values - knots * np.exp(-0.8)).abs().max() for n in (8, 16)]
+    errors = [
+        (flow(knots, -0.8 * knots[None], solver=solver, steps=n).values - knots * np.exp(-0.8)).abs().max()
+        for n in (8, 16)
+    ]
     assert (errors[0] / errors[1]).log2() == pytest.approx(order, abs=0.1)
 
 
 @pytest.mark.parametrize("solver", ["rk4", "dopri5"])
 def test_flow_of_a_sine_has_its_closed_form(solver):
-    knots = torch.linspace(-3, 3, 1201)
+    knots = torch.linspace(-3.14, 3.14, 1201)
     exact = 2 * ((knots / 2).tan() * np.e).atan()
     torch.testing.assert_close(flow(knots, knots.sin()[None], solver=solver).values, exact, atol=2e-3, rtol=0)
 
@@ -46,7 +49,9 @@ def test_pathwise_draws_have_the_sparse_posteriors_moments(kernel):
     factor = warp.variational_root.normal_().tril()
     draws = warp.drift(torch.randn(60_000, 2, warp.num_normals))[:, :, 0]
     inducing, knots = warp.inducing_points, warp.knots
-    features = torch.linalg.solve(torch.linalg.cholesky(kernel(inducing).to_dense()), kernel(inducing, knots).to_dense()).T
+    features = torch.linalg.solve(
+        torch.linalg.cholesky(kernel(inducing).to_dense()), kernel(inducing, knots).to_dense()
+    ).T
     for j in range(2):
         covariance = kernel(knots).to_dense() + features @ (factor[j] @ factor[j].T - torch.eye(3)) @ features.T
         torch.testing.assert_close(draws[:, j].mean(0), features @ warp.variational_mean[j], atol=0.04, rtol=0)
@@ -110,7 +115,10 @@ def test_sensitivity_agrees_with_automatic_differentiation():
 def test_monotonic_gp_recovers_a_curve_with_the_stock_elbo(sign):
     x = torch.linspace(0, 10, 60)
     truth = sign * (x / 5 + torch.tanh(x - 4))
-    model, likelihood = MonotonicGP((0, 10), (-sign, 3 * sign), num_samples=8, steps=3), gpytorch.likelihoods.GaussianLikelihood()
+    model, likelihood = (
+        MonotonicGP((0, 10), (-sign, 3 * sign), num_samples=8, steps=3),
+        gpytorch.likelihoods.GaussianLikelihood(),
+    )
     likelihood.noise, y = 0.05, truth + 0.1 * torch.randn(60)
     elbo = gpytorch.mlls.VariationalELBO(likelihood, model, num_data=60)
     optimiser = torch.optim.Adam(elbo.parameters(), 0.04)
@@ -125,7 +133,9 @@ def test_monotonic_gp_recovers_a_curve_with_the_stock_elbo(sign):
     assert torch.equal(model.eval()(x).mean, model(x).mean)
 
 
-@pytest.mark.parametrize(("options", "message"), [({"solver": "rk5"}, "solver"), ({"bounds": (1, 1)}, "bounds"), ({"steps": 0}, "steps")])
+@pytest.mark.parametrize(
+    ("options", "message"), [({"solver": "rk5"}, "solver"), ({"bounds": (1, 1)}, "bounds"), ({"steps": 0}, "steps")]
+)
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         FlowWarp(**{"num_warps": 2, "bounds": (0, 1)} | options)
