@@ -33,6 +33,10 @@ class Mixture(NamedTuple):
         log_densities = -0.5 * ((y - self.means).square() / variances + (2 * math.pi * variances).log())
         return (self.weights.log() + log_densities).logsumexp(0)
 
+    def cdf(self, y: Tensor) -> Tensor:
+        """The probability of less than ``y``, point by point."""
+        return (self.weights * torch.special.ndtr((y - self.means) / self.variances.sqrt())).sum(0)
+
     def quantile(self, probability: float) -> Tensor:
         """The quantile at each point, by Newton's method inside a shrinking bracket."""
         scales = self.variances.sqrt().clamp_min(torch.finfo(self.means.dtype).tiny)

@@ -3,8 +3,6 @@
 No family of real series follows the model exactly, and what it gets wrong shows most in long gaps.
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -12,20 +10,23 @@ from amtgp.data.collection import Batch
 from amtgp.inference import newton, placing, statistics
 from amtgp.inference.kriging import Points
 from amtgp.inference.newton import Problem
-from amtgp.inference.particles import Particles
+from amtgp.inference.particles import Particles, widened
 from amtgp.inference.shared import Shared
 from amtgp.inference.whitening import Whitener
 
 HIDDEN = 0.2  # The share of each series' points.
-SCORED = 6  # Points of each hidden segment.
-WORTH = 3.0  # A segment counts as so many independent points.
+SCORED = 10  # Points of each hidden segment.
 CLOCKS = 48  # At most so many are scored.
-FACTORS = (-0.5, 3.0, 36)  # The least and the greatest log factor, and how many are tried.
+FACTORS = (0.0, 2.5, 21)  # The least and the greatest log factor, and how many are tried.
 SPREAD = 0.6  # Of the prior on the log factor.
+# The 95% intervals should cover a little more than that here, since the kernels were learnt from the hidden points too.
+AIM = 0.96
+SHORTFALL = 0.01  # Missing the aim by so much costs half a nat.
+EDGE, SOFTNESS = 1.96, 0.1  # Of a 95% interval, in standard deviations.
 
 
 def widening(shared: Shared, batch: Batch, u: Tensor, scale: Tensor, generator: torch.Generator) -> Tensor:
-    """The factor on the function's variance that best predicts a hidden segment of every series."""
+    """The factor on the function's variance with which intervals hold a hidden segment of every series."""
     counts = batch.seen.sum(-1, keepdim=True)
     sizes = (HIDDEN * counts + 1e-6).long()
     places = torch.rand(*counts.shape[:2], 1, 1, generator=generator, dtype=u.dtype, device="cpu").to(u)
@@ -40,7 +41,7 @@ def widening(shared: Shared, batch: Batch, u: Tensor, scale: Tensor, generator: 
     shared = shared.refitted(statistics.gather(shared.spline, problem, draws))
     some = slice(None, None, -(-len(u) // CLOCKS))
     problem, _, placement = placing.place(shared, rest.take(some), u[some])
-    particles = Particles(replace(shared, widening=u.new_ones(())), problem, *placement)
+    particles = Particles(shared, problem, *placement)
 
     batch, marks = batch.take(some), (2 * torch.arange(SCORED, device=u.device) + 1)
     index = (first[some] + marks * sizes[some] // (2 * SCORED)).clamp_max(len(ranks) - 1)
@@ -50,7 +51,6 @@ def widening(shared: Shared, batch: Batch, u: Tensor, scale: Tensor, generator: 
     noise = shared.noise[rows % len(shared.noise)] + batch.noise.gather(-1, index)[scored]
     mixture, added = particles.parts(points, noise)
     logs = torch.linspace(*FACTORS, dtype=u.dtype, device=u.device)
-    densities = torch.stack(
-        [mixture._replace(variances=factor * mixture.variances + added).log_prob(y) for factor in logs.exp()]
-    )
-    return logs[(densities.sum(1) * WORTH / SCORED - 0.5 * (logs / SPREAD).square()).argmax()].exp()
+    shares = torch.stack([widened(mixture, factor, added).cdf(y) for factor in logs.exp()])
+    coverage = ((EDGE - torch.special.ndtri(shares.clamp(0, 1)).abs()) / SOFTNESS).sigmoid().mean(1)
+    return logs[(((AIM - coverage).clamp_min(0) / SHORTFALL).square() + (logs / SPREAD).square()).argmin()].exp()

@@ -19,7 +19,6 @@ PAIRS = 36  # Of opposite draws. With as many as the drift has values, their cov
 COUNT = 2 * PAIRS
 WORKSPACE = 2**17  # Particles times points, at once.
 TAIL = 5.0  # Each particle's variance has its own factor, so that together they make a Student's t of this order.
-INFLATE = 1.0
 
 
 class Particles:
@@ -71,15 +70,15 @@ class Particles:
     def mixture(self, queries: Points, noise: Tensor) -> Mixture:
         """The distribution at each query. ``noise`` is the variance to add there, relative to the series' size."""
         mixture, added = self.parts(queries, noise)
-        return mixture._replace(variances=mixture.variances + added)
+        return widened(mixture, self.shared.widening, added)
 
     def parts(self, queries: Points, noise: Tensor) -> tuple[Mixture, Tensor]:
-        """The mixture for the function, and the variance that the noise adds to each component."""
+        """The mixture for the function before it is widened, and the variance that the noise adds to each component."""
         kriging = krige(self.shared, self.batch, queries)
         (means, departures), sizes = self.conditioned(self.table, self._curves, queries, kriging)
         weights, heavy = self.weights[:, self._clock(queries)], tails().to(means)[:, None]
         variances = sizes.square() * kriging.variance + (weights * departures.square()).sum(0)
-        return Mixture(weights, means, self.shared.widening * heavy * variances), heavy * sizes.square() * noise
+        return Mixture(weights, means, heavy * variances), heavy * sizes.square() * noise
 
     def joint(self, queries: Points, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the covariance of ``mixture``. Series on different clocks count as independent."""
@@ -87,12 +86,17 @@ class Particles:
         (means, departures), sizes = self.conditioned(self.table, self._curves, queries, kriging)
         clock = self._clock(queries)
         weights = self.weights[:, clock]
-        mean, heavy = (weights * means).sum(0), self.shared.widening * weights * tails().to(means)[:, None]
-        spread = torch.cat([weights.sqrt() * (means - mean), (weights * heavy.sum(0)).sqrt() * departures])
+        heavy = weights * tails().to(means)[:, None]
+        spread = torch.cat([_scatter(weights, means), (weights * heavy.sum(0)).sqrt() * departures])
         sizes = heavy.sqrt() * sizes
         errors = error_covariance(self.shared, kriging, queries) + noise.diag() / self.shared.widening
-        covariance = spread.T @ spread + (sizes.T @ sizes) * errors
-        return mean, covariance * (clock[:, None] == clock)
+        covariance = self.shared.widening * (spread.T @ spread + (sizes.T @ sizes) * errors)
+        return (weights * means).sum(0), covariance * (clock[:, None] == clock)
+
+    def scatter(self, queries: Points, kriging: Kriging) -> Tensor:
+        """``particles x queries``: a root of the covariance between the particles' means."""
+        means = self.conditioned(self.table, self._curves, queries, kriging)[0][0]
+        return _scatter(self.weights[:, self._clock(queries)], means)
 
     def conditioned(self, table: WarpTable, curves: Tensor, queries: Points, kriging: Kriging) -> tuple[Tensor, Tensor]:
         """Two sets of curves read through some warps, plus the residual that they leave, carried to the queries.
@@ -132,13 +136,23 @@ class Particles:
         return values, profile.exp() * self.scale.flatten()[points.row].sqrt()
 
 
+def widened(mixture: Mixture, factor: Tensor, noise: Tensor) -> Mixture:
+    """With ``factor`` times the variance, plus ``noise``. The components grow, and their means stay where they are."""
+    between = _scatter(mixture.weights, mixture.means).square().sum(0)
+    return mixture._replace(variances=factor * mixture.variances + (factor - 1) * between + noise)
+
+
+def _scatter(weights: Tensor, means: Tensor) -> Tensor:
+    return weights.sqrt() * (means - (weights * means).sum(0))
+
+
 @cache
 def tails() -> Tensor:
     """The factor on each particle's variance."""
     # A stride that shares no factor with the count spreads the large factors over the modes.
     levels = ((torch.arange(COUNT, device="cpu") * 29) % COUNT + 0.5).double() / COUNT
     factors = torch.from_numpy(1 / scipy.special.chdtri(TAIL, levels.numpy()))
-    return INFLATE * factors / factors.mean()
+    return factors / factors.mean()
 
 
 @cache

@@ -57,6 +57,9 @@ class Paths:
         residual = _prior_residual(shared.residual_parameters, uniform, queries) - kriging(observed)
         fresh = np.random.default_rng([self.seed, 3, numbers[1]]).normal(size=residual.shape)
         residual += (noise / shared.widening).sqrt() * latent.new_tensor(fresh)
+        scatter = own.scatter(queries, kriging)
+        normals = np.random.default_rng([self.seed, 4, numbers[0]]).normal(size=(self.count, len(scatter)))
+        means = means + (shared.widening - 1).sqrt() * latent.new_tensor(normals) @ scatter
         return means + (shared.widening * tails().to(means)[chosen, None]).sqrt() * (departures + sizes * residual)
 
 

@@ -18,8 +18,7 @@ HOPELESS = 12.0  # A candidate is dropped if it would be so far behind the best
 OPTIMISM = 2.5  # after gaining so many times what its next step promises.
 DISTINCT = 16.0  # Modes closer than this squared distance, in standard deviations, are one.
 RESCALED = 0.3  # A clock climbs again if the log of a series' scale has moved by more than this.
-NEGLIGIBLE = 1e-4
-TEMPERATURE = 1.0
+NEGLIGIBLE = 1e-4  # Modes of less weight are dropped.
 
 
 class Placement(NamedTuple):
@@ -151,7 +150,7 @@ def _weigh(shared: Shared, found: Candidates) -> Placement:
     v = shared.drift.whiten(found.u)[rows]
     distances = ((v.unsqueeze(1) - v.unsqueeze(2)) @ found.factor[rows]).square().sum(-1)
     repeated = (distances < DISTINCT).triu(1).any(1)
-    weights = (-found.cost()[rows] / TEMPERATURE).where((rows >= 0) & ~repeated, -torch.inf).softmax(1)
+    weights = (-found.cost()[rows]).where((rows >= 0) & ~repeated, -torch.inf).softmax(1)
     weights, order = (part[:, :MODES] for part in weights.sort(dim=1, descending=True, stable=True))
     weights = weights * (weights > NEGLIGIBLE)
     if shared.settings.warp == "map":
