@@ -21,7 +21,7 @@ FACTORS = (0.0, 2.5, 21)  # The least and the greatest log factor, and how many 
 SPREAD = 0.6  # Of the prior on the log factor.
 # The 95% intervals should cover a little more than that here, since the kernels were learnt from the hidden points too.
 AIM = 0.96
-SHORTFALL = 0.01  # Missing the aim by so much costs half a nat.
+SHORTFALL = 0.05  # Missing the aim by so much costs half a nat a segment.
 EDGE, SOFTNESS = 1.96, 0.1  # Of a 95% interval, in standard deviations.
 
 
@@ -53,4 +53,5 @@ def widening(shared: Shared, batch: Batch, u: Tensor, scale: Tensor, generator: 
     logs = torch.linspace(*FACTORS, dtype=u.dtype, device=u.device)
     shares = torch.stack([widened(mixture, factor, added).cdf(y) for factor in logs.exp()])
     coverage = ((EDGE - torch.special.ndtri(shares.clamp(0, 1)).abs()) / SOFTNESS).sigmoid().mean(1)
-    return logs[(((AIM - coverage).clamp_min(0) / SHORTFALL).square() + (logs / SPREAD).square()).argmin()].exp()
+    shortfall = (AIM - coverage).clamp_min(0) / SHORTFALL
+    return logs[(scored.any(-1).sum() * shortfall.square() + (logs / SPREAD).square()).argmin()].exp()

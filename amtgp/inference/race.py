@@ -49,4 +49,5 @@ def leaders(batch: Batch, settings: Settings, landmarks: Tensor, seed: int) -> I
 
 
 def _height(learner: Learner) -> float:
-    return learner.history[-1]
+    """Its bound, with what it stands to gain once its noise has caught up with its residuals."""
+    return learner.history[-1] + 0.5 * float((learner.typical.expm1() - learner.typical).mean())

@@ -1,0 +1,114 @@
+"""Fits that do not fit in one batch: sampling, interrupts, checkpoints, processes and devices."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import amtgp
+from amtgp.data import collection
+from amtgp.inference import fitted, learning, training
+from benchmarks.series import family
+
+FRAME, X = family("two peaks", series=30, points=32), np.linspace(0, 1, 11)
+
+
+def fit(**options):
+    """With budgets so small that 16 series are learnt from and the rest are placed in several batches."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(training, "SAMPLE_POINTS", 1000)
+        patch.setattr(collection, "BATCH_POINTS", 600)
+        return amtgp.fit("x", "y", task="task", data=FRAME, **options)
+
+
+def interrupt(monkeypatch, owner, name, call):
+    original, calls = getattr(owner, name), iter(range(1, 10**6))
+
+    def method(*args):
+        if next(calls) == call:
+            raise KeyboardInterrupt
+        return original(*args)
+
+    monkeypatch.setattr(owner, name, method)
+
+
+@pytest.fixture(scope="module")
+def whole():
+    return fit()
+
+
+def test_series_outside_the_sample_are_aligned_too(whole):
+    true = FRAME.t.to_numpy().reshape(30, 32)
+    peaks = [np.interp(0.3, clock, FRAME.x[:32]) for clock in true]
+    assert whole.warp(peaks, np.arange(30)).mean.std() < 0.1 * np.std(peaks)
+
+
+def test_an_interrupted_fit_is_usable_and_resumes_to_the_same_result(whole, monkeypatch, tmp_path):
+    interrupt(monkeypatch, fitted.Fitted, "place", 5)
+    with pytest.warns(UserWarning, match="interrupted"):
+        early = fit(checkpoint=tmp_path / "state")
+    assert not early.converged
+    assert np.abs(early.predict(X).mean - whole.predict(X).mean).mean() < 0.01
+    interrupt(monkeypatch, learning.Learner, "step", 1)  # A resumed fit must not learn again.
+    np.testing.assert_allclose(fit(checkpoint=tmp_path / "state").predict(X).mean, whole.predict(X).mean, atol=1e-7)
+    with pytest.raises(ValueError, match="other data or settings"):
+        fit(checkpoint=tmp_path / "state", seed=1)
+
+
+def test_an_interrupt_while_learning_keeps_the_rounds_done(whole, monkeypatch):
+    interrupt(monkeypatch, learning.Learner, "step", 12)
+    with pytest.warns(UserWarning, match="interrupted"):
+        early = fit()
+    assert "did not converge" in repr(early)
+    assert np.abs(early.predict(X).mean - whole.predict(X).mean).mean() < 0.03
+
+
+def test_two_processes_agree_with_one(whole, tmp_path):
+
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+    ]
+    environment = os.environ | {
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    }
+    subprocess.run(
+        [sys.executable, *launcher, "--local-addr=127.0.0.1", __file__, tmp_path],
+        env=environment,
+        check=True,
+        timeout=240,
+    )
+    for rank in range(2):
+        np.testing.assert_allclose(
+            amtgp.load(tmp_path / str(rank)).predict(X).interval(), whole.predict(X).interval(), atol=1e-3
+        )
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_agrees_with_the_cpu(whole, tmp_path):
+    result = fit(device="cuda")
+    assert result.fitted.modes.is_cuda
+    np.testing.assert_allclose(result.predict(X).interval(), whole.predict(X).interval(), atol=5e-3)
+    whole.save(tmp_path / "fit")
+    moved = amtgp.load(tmp_path / "fit", device="cuda")
+    for ask in (
+        lambda r: r.predict(X).sample(2),
+        lambda r: r.match(X, 0, to=1).interval(),
+        lambda r: r.series(),
+        lambda r: r.template(X).mean,
+    ):
+        np.testing.assert_allclose(ask(moved), ask(whole), atol=1e-5)
+
+
+if __name__ == "__main__":
+    torch.distributed.init_process_group("gloo")
+    fit(distributed=True).save(Path(sys.argv[1]) / str(torch.distributed.get_rank()))
+    torch.distributed.destroy_process_group()
