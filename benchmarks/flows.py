@@ -117,7 +117,6 @@ def train(method: str, curve: str) -> tuple[pd.Series, dict[str, float]]:
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    publish("flows_step", step_times())
     page, axes = plt.subplots(1, len(CURVES), figsize=(12, 3.8), layout="constrained")
     rows = []
     for ax, curve in zip(axes, CURVES, strict=True):
@@ -132,6 +131,7 @@ def main() -> None:
     axes[0].legend()
     publish("flows", pd.DataFrame(rows).set_index(["curve", "method"]))
     page.savefig(output("flows.png"), dpi=100)
+    publish("flows_step", step_times())  # Last, as the baselines' steps are slower until the allocator has warmed up.
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""The predictors. Each takes training rows and test rows, and predicts the test rows' y."""
+"""The predictors. Each takes training rows and test rows, and gives its seconds and its scores on the test rows."""
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -16,20 +16,35 @@ from fpdgp.prediction import Prediction
 CHECK = 10  # Iterations of the textbook model between looks at the test rows.
 
 
-def ours(train: pd.DataFrame, test: pd.DataFrame, device: str = "cpu", **options: Any) -> Prediction:
-    result = amtgp.fit("x", "y", task="task", data=train, device=device, progress=False, **options)
+class Stop(NamedTuple):
+    """The seconds that a peer may train for, and the SMSE at which the textbook model has done enough."""
+
+    budget: float
+    goal: float = 0.0
+
+
+def fit_predict(train: pd.DataFrame, test: pd.DataFrame, **options: Any) -> Prediction:
+    result = amtgp.fit("x", "y", task="task", data=train, progress=False, **options)
     prediction = result.predict(test.x.to_numpy(), test.task.to_numpy())
     prediction.mean  # noqa: B018  It is lazy, and this belongs in the time.
     return prediction
 
 
-def multitask(train: pd.DataFrame, test: pd.DataFrame, device: str, rank: int | None = None) -> Prediction:
-    """BoTorch's model and its usual fit, on x in [0, 1]. By default the covariance between tasks has full rank."""
+def ours(train: pd.DataFrame, test: pd.DataFrame, device: str, stop: Stop) -> dict[str, float]:
+    """It stops by itself."""
+    prediction, seconds = timed(fit_predict, train, test, device=device)
+    return {"seconds": seconds, **scores(prediction, test.y)}
+
+
+def multitask(
+    train: pd.DataFrame, test: pd.DataFrame, device: str, stop: Stop, rank: int | None = None, **options: Any
+) -> dict[str, float]:
+    """BoTorch's model and its usual fit, on x in [0, 1]. The options go to L-BFGS."""
     from botorch.fit import fit_gpytorch_mll
     from botorch.models import MultiTaskGP
     from gpytorch.mlls import ExactMarginalLogLikelihood
 
-    units = Units(train, device)
+    units, start = Units(train, device), time.perf_counter()
 
     def inputs(rows: pd.DataFrame) -> torch.Tensor:
         x = torch.tensor(((rows.x - units.low) / units.width).to_numpy(), device=device)
@@ -37,14 +52,17 @@ def multitask(train: pd.DataFrame, test: pd.DataFrame, device: str, rank: int | 
 
     y = torch.tensor(train.y.to_numpy(), device=device)[:, None]
     model = MultiTaskGP(inputs(train), y, task_feature=-1, rank=rank)
-    fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+    limits = {"timeout_sec": stop.budget, "options": options}
+    fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model), optimizer_kwargs=limits)
+    unfinished = time.perf_counter() - start > stop.budget
     with torch.no_grad():
         posterior = model.posterior(inputs(test), observation_noise=True)
-        return marginals(posterior.mean.T, posterior.variance.T)
+        prediction = marginals(posterior.mean.T, posterior.variance.T)
+    return {"seconds": time.perf_counter() - start, "unfinished": unfinished, **scores(prediction, test.y)}
 
 
-def textbook(train: pd.DataFrame, test: pd.DataFrame, device: str, goal: float, budget: float) -> dict[str, float]:
-    """Train until the SMSE is down to ``goal``, or for ``budget`` seconds, and give the best scores seen.
+def textbook(train: pd.DataFrame, test: pd.DataFrame, device: str, stop: Stop) -> dict[str, float]:
+    """Train until the SMSE is down to the goal or the budget is spent, and give the best scores seen.
 
     In its favour, the test rows decide when it stops, and its predictions are not timed.
     """
@@ -52,10 +70,10 @@ def textbook(train: pd.DataFrame, test: pd.DataFrame, device: str, goal: float, 
     checks, start = [], time.perf_counter() - seconds
     for iteration, _ in enumerate(model.iterate(), 1):
         seconds = time.perf_counter() - start
-        if iteration % CHECK == 0 or seconds > budget:
+        if iteration % CHECK == 0 or seconds > stop.budget:
             checks.append(scores(model.predict(test), test.y))
-            if checks[-1]["SMSE"] <= goal or seconds > budget:
+            if checks[-1]["SMSE"] <= stop.goal or seconds > stop.budget:
                 break
             start = time.perf_counter() - seconds
     best = min(checks, key=lambda row: row["SMSE"])
-    return {"seconds": seconds, "unfinished": best["SMSE"] > goal, **best}
+    return {"seconds": seconds, "unfinished": best["SMSE"] > stop.goal, **best}

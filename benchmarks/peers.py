@@ -8,7 +8,8 @@ A CSV file may also have the columns
 - t or warp_true: the true common clock.
 
 Each row is measured in a process of its own, after a run on a few short series. Its peak memory includes the imports,
-and leaves out any worker processes. The aligning peers have no GPU path and stay on the CPU.
+and leaves out any worker processes. The aligning peers have no GPU path and stay on the CPU. A predictor that
+spends its budget is scored as it stands, and its ratio of times is a lower bound, marked "over".
 """
 
 import argparse
@@ -26,7 +27,8 @@ from amtgp.datasets import two_shapes
 from benchmarks import peer_aligners as aligners
 from benchmarks import peer_predictors as predictors
 from benchmarks.common import isolated, output, publish, timed
-from benchmarks.series import arguments, family, hide_segments, named_sets, scores
+from benchmarks.peer_predictors import Stop
+from benchmarks.series import arguments, family, hide_segments, named_sets
 
 SAME_ACCURACY = 1.1  # The textbook model has our accuracy when its SMSE is within this factor of ours.
 SMALL = family("two peaks", series=4, points=20)
@@ -41,7 +43,7 @@ class Peer(NamedTuple):
     limit: int
 
 
-# Each library has its defaults, and the settings that did best in trials: the quickest that still align, or for noise.
+# Each library has its defaults, and the settings that did best in trials: quick ones that lose little, or for noise.
 PEERS = {
     "fdasrsf": Peer("align", "fdasrsf", aligners.elastic, 20_000),
     "fdasrsf-quick": Peer("align", "fdasrsf", partial(aligners.elastic, grid_dim=3, MaxItr=1), 100_000),
@@ -49,7 +51,7 @@ PEERS = {
     "dba": Peer("align", "tslearn", aligners.dba, 1_000_000),
     "dba-quick": Peer("align", "tslearn", partial(aligners.dba, max_iter=3), 1_000_000),
     "multitask": Peer("predict", "botorch", predictors.multitask, 1_000),
-    "multitask-rank2": Peer("predict", "botorch", partial(predictors.multitask, rank=2), 1_000),
+    "multitask-quick": Peer("predict", "botorch", partial(predictors.multitask, rank=2, maxiter=25), 1_000),
     "textbook": Peer("predict", "torch", predictors.textbook, 1_000),
 }
 
@@ -60,14 +62,12 @@ def align(work: Callable[..., Any], frame: pd.DataFrame, device: str) -> dict[st
     return {"seconds": seconds, **aligners.accuracy(frame, clock)}
 
 
-def predict(work: Callable[..., Any], frame: pd.DataFrame, device: str, *stop: float) -> dict[str, float]:
-    """With a goal and a budget in ``stop``, the work times and scores itself."""
+def predict(work: Callable[..., Any], frame: pd.DataFrame, device: str, stop: Stop) -> dict[str, float]:
     hidden = frame.split == "test" if "split" in frame else None
     train, test = hide_segments(frame, 0) if hidden is None else (frame[~hidden], frame[hidden])
-    work(*hide_segments(SMALL, 0), device, *[0] * len(stop))
+    work(*hide_segments(SMALL, 0), device, Stop(1))
     torch.manual_seed(0)
-    answer, seconds = timed(work, train, test, device, *stop)
-    return answer if stop else {"seconds": seconds, **scores(answer, test.y)}
+    return work(train, test, device, stop)
 
 
 JOBS = {"align": (align, aligners.ours), "predict": (predict, predictors.ours)}
@@ -86,7 +86,8 @@ def compare(job: str, frame: pd.DataFrame, peers: dict[str, Peer], options: argp
     """A row for us, and one for each of the ``peers``."""
     (measure, ours), rows = JOBS[job], {}
     for name, work in {"amtgp": ours, **{name: peer.work for name, peer in peers.items()}}.items():
-        stop = (SAME_ACCURACY * rows["amtgp"]["SMSE"], options.budget) if name == "textbook" else ()
+        goal = SAME_ACCURACY * rows.get("amtgp", {}).get("SMSE", 0)
+        stop = [Stop(options.budget, goal)] if job == "predict" else []
         row, peak = isolated(measure, work, frame, options.device, *stop)
         seconds = row.pop("seconds")
         ratio = seconds / rows["amtgp"]["seconds"] if rows else 1.0
@@ -118,7 +119,7 @@ def main() -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--only", nargs="+", choices=PEERS, help="these peers, whatever the size of the data")
-    parser.add_argument("--budget", type=float, default=120, help="seconds of training for the textbook model")
+    parser.add_argument("--budget", type=float, default=60, help="seconds of training for each predicting peer")
     parser.add_argument("--pool", action="store_true", help="ignore the column group: the series have one shape")
     options = parser.parse_args()
     wanted = {name: PEERS[name] for name in options.only or PEERS}

@@ -19,18 +19,18 @@ from tqdm import tqdm
 from amtgp.datasets import two_shapes
 from benchmarks.baselines.gplva import GPLVA
 from benchmarks.common import output, publish, timed
-from benchmarks.peer_predictors import ours
+from benchmarks.peer_predictors import fit_predict
 from benchmarks.series import scores
 from fpdgp.prediction import Prediction
 
 SCENARIOS = {"random": "random points", "common": "a common segment", "own": "a segment each"}
 SCORES = ["SMSE", "NLPD", "coverage"]
 METHODS: dict[str, Callable[[pd.DataFrame, pd.DataFrame], Prediction]] = {
-    "MTGP (none)": partial(ours, warp="none", residual=False),
+    "MTGP (none)": partial(fit_predict, warp="none", residual=False),
     "GP-LVA": lambda train, test: GPLVA(train).fit().predict(test),
-    "MAP-AMTGP (map)": partial(ours, warp="map", residual=False),
-    "AMTGP (flow)": partial(ours, residual=False),
-    "default (flow, residual)": ours,
+    "MAP-AMTGP (map)": partial(fit_predict, warp="map", residual=False),
+    "AMTGP (flow)": partial(fit_predict, residual=False),
+    "default (flow, residual)": fit_predict,
 }
 
 

@@ -5,7 +5,6 @@ GP-LVM ties them to those of the other series. Everything is a point estimate. T
 here the ends are free, because they are in the data.
 """
 
-
 import pandas as pd
 import torch
 from torch import Tensor, nn
