@@ -1,5 +1,6 @@
 """One call from series to a result."""
 
+import contextlib
 import numbers
 import warnings
 from typing import Any, Literal
@@ -90,7 +91,9 @@ def fit(
         raise ValueError("distributed=True needs torch.distributed.init_process_group first, and takes no checkpoint")
     settings = Settings(warp, bool(residual), "known" if known else noise or "series", stiffness)
     device = torch.device(device or (y.device if isinstance(y, torch.Tensor) else "cpu"))
-    with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+    # The data are read on the CPU. Entering a device slows every operation, so it is done only when needed.
+    host = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with torch.inference_mode(False), torch.no_grad(), host:
         schema, collection = collect(reading.read(x, y, task, data, noise if known else None, warp_group), device)
         collection = with_anchors(schema, collection, bool(pin_ends), landmarks, None)
         if collection.anchors.shape[1] > STIFFNESS[stiffness] and stiffness in ("shift", "stretch"):

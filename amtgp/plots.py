@@ -79,7 +79,7 @@ def latent(result: Result, ax: Axes | None = None) -> Axes:
     extra = max(0, 2 - mean.shape[1])
     mean, covariance = np.pad(mean, [(0, 0), (0, extra)])[:, :2], np.pad(covariance, [(0, 0), (0, extra), (0, extra)])
     few = len(mean) <= BANDED
-    ax.scatter(*mean.T, s=20 if few else 6, alpha=1 if few else 0.5, linewidths=0)
+    ax.scatter(mean[:, 0], mean[:, 1], s=20 if few else 6, alpha=1 if few else 0.5, linewidths=0)
     for task, centre, spread in zip(result.tasks, mean, covariance[:, :2, :2], strict=True) if few else ():
         sizes, directions = np.linalg.eigh(spread)
         width, height = 2 * np.sqrt(5.99 * sizes.clip(0))

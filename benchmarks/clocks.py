@@ -8,12 +8,19 @@ from benchmarks.common import publish
 from benchmarks.series import arguments, named_sets
 
 INNER = (0.15, 0.85)  # The part of a generated series that every other one covers.
+SAME_PEAK = 0.4  # A peak further than this share of the time range from the median is another one.
 
 
 def peaks(frame: pd.DataFrame, result: amtgp.Result) -> dict[str, float]:
-    """The spread of the time of each series' highest point, on the common clock over that on its own."""
+    """The spread of the time of each series' highest point, on the common clock over that on its own.
+
+    It is the mean distance from the median, over the series whose highest point is the same peak as in most.
+    """
     top = frame.loc[frame.groupby("task").y.idxmax()]
-    return {"spread of peaks": result.warp(top.x, top.task).mean.std() / top.x.std(ddof=0)}
+    times = pd.DataFrame({"own": top.x, "common": result.warp(top.x, top.task).mean})
+    times = times[(times.own - times.own.median()).abs() < SAME_PEAK * np.ptp(frame.x)]
+    spread = (times - times.median()).abs().mean()
+    return {"spread of peaks": spread.common / spread.own if spread.own else np.nan}
 
 
 def neighbours(frame: pd.DataFrame, result: amtgp.Result) -> dict[str, float]:

@@ -160,8 +160,9 @@ class Transfer:
         if name not in weights.index:
             raise ValueError(f"source must be one of {list(weights.index)}; got {source!r}")
         points, ways = self._points(x), [way for way in self.ways if way.source == name]
-        same = max(weights[name] - sum(way.weight for way in ways), 0) + 1e-300
-        shares = torch.cat([points.new_tensor([same]), *(self._weights(way) for way in ways)])
+        same = max(weights[name] - sum(way.weight for way in ways), 0)
+        same *= any(way.warped.table.frame == self.frame for way in ways)  # Or it does not cover the target's times.
+        shares = torch.cat([points.new_tensor([same]), *(self._weights(way) + 1e-300 for way in ways)])
         shares = shares / shares.sum()
 
         def images(part: slice) -> Tensor:

@@ -127,7 +127,7 @@ class Warped:
 
 
 def infer(table: Table, x: Tensor, y: Tensor, rows: Tensor, seed: int) -> tuple[Warped, float]:
-    """Equally weighted components from the data in ``rows``, then given all the data; and the log evidence of ``rows``."""
+    """Equally weighted components from the data in ``rows``, given all the data; and the log evidence of ``rows``."""
     parameters = torch.cat([x.new_tensor(SPREADS).log(), x.new_zeros(2)])
     covariance = drift_covariance(parameters, inducing_points(x), STIFFNESS["free"])
     sizes, axes = torch.linalg.eigh(covariance)

@@ -47,7 +47,7 @@ def factorize(values: Any, name: str, *, sort: bool = False) -> tuple[np.ndarray
         values = values.iloc[:, 0] if values.shape[1] == 1 else list(values.itertuples(index=False, name=None))
     if isinstance(values, np.ndarray):
         values = values.ravel()
-        values = values.astype(object).filled(np.nan) if np.ma.isMaskedArray(values) else values
+        values = np.ma.filled(values.astype(object), np.nan) if np.ma.isMaskedArray(values) else values
     elif not isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
         values = np.fromiter((v.item() if isinstance(v, Tensor) else v for v in values), object)
     try:

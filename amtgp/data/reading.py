@@ -149,8 +149,8 @@ def _checked(
     by_row: bool,
 ) -> Records:
     channels = None if y.dim() == 1 else names or list(range(y.shape[1]))
-    y, noise = (values if values is None or values.dim() == 2 else values[:, None] for values in (y, noise))
-    assert y is not None
+    if channels is None:
+        y, noise = y[:, None], None if noise is None else noise[:, None]
     if not 1 <= y.shape[1] <= MAX_CHANNELS:
         raise ValueError(f"y has {y.shape[1]:,} channels, and the limit is {MAX_CHANNELS}. Is it the right way round?")
     present = ~x.isnan() & ~y.isnan().all(1)

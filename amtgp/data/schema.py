@@ -96,7 +96,7 @@ def collect(records: Records, device: torch.device) -> tuple[Schema, Collection]
     if np.spacing(max(abs(low), abs(high))) > COARSEST * (high - low):
         raise ValueError("the times are too close together for their size. Subtract the first from all of them")
     ones = torch.ones(records.y.shape[1], dtype=torch.float64, device=device)
-    groups = None if records.groups is None else []
+    groups: list[Hashable] | None = None if records.groups is None else []
     schema = Schema([], groups, records.channels, records.layout, (low + high) / 2, (high - low) / 2, 0 * ones, ones)
     none, numbers = ones[:0], ones[:0].long()
     empty = Collection(none, none, none, none.bool(), numbers.view(0, len(ones)), numbers, none.view(0, 0))
@@ -152,7 +152,7 @@ def with_anchors(schema: Schema, collection: Collection, ends: bool, landmarks: 
     ``width`` is the number of anchors that a fitted model has, or None before the fit.
     """
     given = {} if landmarks is None else landmarks
-    given = {task: row for task, row in given.iterrows()} if hasattr(given, "iterrows") else given
+    given = dict(given.iterrows()) if hasattr(given, "iterrows") else given
     if not isinstance(given, Mapping) and not hasattr(given, "items"):
         raise TypeError(
             "landmarks must be a dict from a series' label to its times, or a DataFrame with a row a series"
@@ -211,5 +211,6 @@ def _check_size(schema: Schema, collection: Collection) -> None:
     if sizes.max() > MAX_CLOCK_POINTS:
         raise ValueError(
             f"series {schema.tasks[int(sizes.argmax())]!r} is too large: its points, times the channels and the series "
-            f"that share its warp, come to {int(sizes.max()):,}, and the limit is {MAX_CLOCK_POINTS:,}. Thin it or cut it"
+            f"that share its warp, come to {int(sizes.max()):,}, and the limit is {MAX_CLOCK_POINTS:,}. "
+            "Thin it or cut it"
         )

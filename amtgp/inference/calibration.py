@@ -3,6 +3,8 @@
 No family of real series follows the model exactly, and what it gets wrong shows most in long gaps.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from amtgp.data.collection import Batch
 from amtgp.inference import newton, placing, statistics
 from amtgp.inference.kriging import Points
 from amtgp.inference.newton import Problem
-from amtgp.inference.particles import Particles, widened
+from amtgp.inference.particles import Particles, widened, with_far_tails
 from amtgp.inference.shared import Shared
 from amtgp.inference.whitening import Whitener
 
@@ -21,19 +23,27 @@ FACTORS = (0.0, 2.5, 21)  # The least and the greatest log factor, and how many 
 SPREAD = 0.6  # Of the prior on the log factor.
 # The 95% intervals should cover a little more than that here, since the kernels were learnt from the hidden points too.
 AIM = 0.96
-SHORTFALL = 0.05  # Missing the aim by so much costs half a nat a segment.
+SHORTFALL = 0.07  # Missing the aim by so much costs half a nat a segment.
 EDGE, SOFTNESS = 1.96, 0.1  # Of a 95% interval, in standard deviations.
 
 
-def widening(shared: Shared, batch: Batch, u: Tensor, scale: Tensor, generator: torch.Generator) -> Tensor:
-    """The factor on the function's variance with which intervals hold a hidden segment of every series."""
+class Check(NamedTuple):
+    """The factor on the function's variance with which intervals hold the segments, and their mean log density then."""
+
+    widening: Tensor
+    density: float
+
+
+def check(shared: Shared, batch: Batch, u: Tensor, scale: Tensor, seed: int) -> Check:
+    """Hide a segment of every series, the same one for a seed, and predict it."""
+    generator = torch.Generator().manual_seed(seed)
     counts = batch.seen.sum(-1, keepdim=True)
     sizes = (HIDDEN * counts + 1e-6).long()
     places = torch.rand(*counts.shape[:2], 1, 1, generator=generator, dtype=u.dtype, device="cpu").to(u)
     first, ranks = (places * (counts - sizes + 1)).long(), torch.arange(batch.x.shape[-1], device=u.device)
     rest = batch.without((first <= ranks) & (ranks < first + sizes))
     if not sizes.any():
-        return u.new_ones(())
+        return Check(u.new_ones(()), 0.0)
 
     # The template forgets the segments; the warps forget them as they are placed again.
     problem = Problem(rest, Whitener.of(rest, shared.residual_parameters), scale)
@@ -54,4 +64,5 @@ def widening(shared: Shared, batch: Batch, u: Tensor, scale: Tensor, generator: 
     shares = torch.stack([widened(mixture, factor, added).cdf(y) for factor in logs.exp()])
     coverage = ((EDGE - torch.special.ndtri(shares.clamp(0, 1)).abs()) / SOFTNESS).sigmoid().mean(1)
     shortfall = (AIM - coverage).clamp_min(0) / SHORTFALL
-    return logs[(scored.any(-1).sum() * shortfall.square() + (logs / SPREAD).square()).argmin()].exp()
+    factor = logs[(scored.any(-1).sum() * shortfall.square() + (logs / SPREAD).square()).argmin()].exp()
+    return Check(factor, float(with_far_tails(widened(mixture, factor, added)).log_prob(y).mean()))

@@ -33,14 +33,14 @@ class Kriging(NamedTuple):
 
     Attributes:
         known: the points of the batch that are used.
-        index: where they are in the flattened batch.
+        places: where they are in the flattened batch.
         noise: their noise variances.
         taps: ``queries x neighbours``, the weights on them.
         variance: what is left at each query.
     """
 
     known: Points
-    index: Tensor
+    places: Tensor
     noise: Tensor
     taps: Taps
     variance: Tensor
@@ -90,7 +90,7 @@ def error_covariance(shared: Shared, kriging: Kriging, queries: Points) -> Tenso
     parameters = shared.residual_parameters[row % len(shared.residual_parameters), None]
     covariance = residual_covariance(parameters, (x[:, None] - x).abs()) * (row[:, None] == row)
     covariance = covariance + torch.cat([torch.zeros_like(queries.x), kriging.noise]).diag()
-    errors = torch.cat([torch.ones_like(queries.x).diag(), -kriging.taps.dense(len(kriging.index))], 1)
+    errors = torch.cat([torch.ones_like(queries.x).diag(), -kriging.taps.dense(len(kriging.places))], 1)
     return errors @ covariance @ errors.T
 
 

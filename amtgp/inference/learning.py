@@ -117,11 +117,15 @@ class Learner:
         self.shared = self._update_series(shared, problem, number)
         self.history.append(float(bound / self.batch.used.sum()))
 
-    def calibrate(self) -> None:
-        """After the last round: set the widening. The published models, which have no residual, are left as they are."""
+    def calibrate(self) -> float:
+        """After the last round: set the widening, and return the mean log density of segments that were hidden for it.
+
+        The published models, which have no residual, are not widened.
+        """
+        check = calibration.check(self.shared, self.batch, self.u, self.scale, self.generator.initial_seed())
         if self.settings.residual:
-            widening = calibration.widening(self.shared, self.batch, self.u, self.scale, self.generator)
-            self.shared = replace(self.shared, widening=widening)
+            self.shared = replace(self.shared, widening=check.widening)
+        return check.density
 
     def _first_warps(self, affine: Tensor) -> Tensor:
         """Set ``u`` from the landmarks if there are any, or else from these shifts and stretches."""

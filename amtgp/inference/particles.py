@@ -19,6 +19,8 @@ PAIRS = 36  # Of opposite draws. With as many as the drift has values, their cov
 COUNT = 2 * PAIRS
 WORKSPACE = 2**17  # Particles times points, at once.
 TAIL = 5.0  # Each particle's variance has its own factor, so that together they make a Student's t of this order.
+FAR = (1e2, 1e4, 1e6)  # Factors on the variance for wild misses,
+FAR_WEIGHT = 0.01  # each with this weight over the factor to the power 1.5.
 
 
 class Particles:
@@ -106,11 +108,11 @@ class Particles:
         """
         values, sizes = self._read(table, curves, queries)
         known, known_sizes = self._read(table, curves, kriging.known)
-        y = self.batch.y.flatten()[kriging.index]
+        y = self.batch.y.flatten()[kriging.places]
         return values + sizes * kriging(torch.stack([y - known[0], -known[1]]) / known_sizes), sizes
 
     def curves(self, latent: Tensor, latent_root: Tensor, latent_normals: Tensor, wobble: Tensor) -> Tensor:
-        """The argument of ``conditioned``, from standard normals for the positions and draws of the template's error."""
+        """The argument of ``conditioned``, from normals for the positions and draws of the template's error."""
         moves = newton.latent_departures(latent_root, latent_normals.expand_as(latent))
         both = torch.einsum("kdgsr,crm->kdgscm", torch.stack([latent, moves]), self.shared.mean)
         both[1] += torch.einsum("dgsr,dcrm->dgscm", latent + moves, wobble)
@@ -140,6 +142,20 @@ def widened(mixture: Mixture, factor: Tensor, noise: Tensor) -> Mixture:
     """With ``factor`` times the variance, plus ``noise``. The components grow, and their means stay where they are."""
     between = _scatter(mixture.weights, mixture.means).square().sum(0)
     return mixture._replace(variances=factor * mixture.variances + (factor - 1) * between + noise)
+
+
+def with_far_tails(mixture: Mixture) -> Mixture:
+    """With a few rare and very wide components, since so few particles cut Student's tails short.
+
+    One narrow component makes up for them, so the mean and the variance are unchanged.
+    """
+    mean, variance = mixture.moments()
+    factors = mean.new_tensor([0.5, *FAR])[:, None]
+    weights = FAR_WEIGHT * factors**-1.5
+    weights[0] = 2 * (weights * (factors - 1))[1:].sum()
+    weights = weights.expand(-1, len(mean))
+    own = mixture._replace(weights=mixture.weights * (1 - weights.sum(0)))
+    return Mixture(*map(torch.cat, zip(own, (weights, mean.expand_as(weights), factors * variance), strict=True)))
 
 
 def _scatter(weights: Tensor, means: Tensor) -> Tensor:

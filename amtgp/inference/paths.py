@@ -53,7 +53,7 @@ class Paths:
         table = WarpTable(own.table.knots, own.table.values[chosen])
         (means, departures), sizes = own.conditioned(table, curves, queries, kriging)
         observed = _prior_residual(shared.residual_parameters, uniform, kriging.known)
-        observed += kriging.noise.sqrt() * errors[kriging.index % length, kriging.known.row].T
+        observed += kriging.noise.sqrt() * errors[kriging.places % length, kriging.known.row].T
         residual = _prior_residual(shared.residual_parameters, uniform, queries) - kriging(observed)
         fresh = np.random.default_rng([self.seed, 3, numbers[1]]).normal(size=residual.shape)
         residual += (noise / shared.widening).sqrt() * latent.new_tensor(fresh)

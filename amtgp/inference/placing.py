@@ -13,11 +13,11 @@ from amtgp.inference.whitening import Whitener
 
 MODES = 4  # Kept for a clock, at most.
 STEPS = 12  # Of Gauss-Newton, at most.
-SETTLED = 0.5  # A mode is found when the next step promises less than this, in nats.
+SETTLED = 1.0  # A mode is found when the next step promises less than this, in nats.
 HOPELESS = 12.0  # A candidate is dropped if it would be so far behind the best
-OPTIMISM = 2.5  # after gaining so many times what its next step promises.
+OPTIMISM = 1.5  # after gaining so many times what its next step promises.
 DISTINCT = 16.0  # Modes closer than this squared distance, in standard deviations, are one.
-RESCALED = 0.3  # A clock climbs again if the log of a series' scale has moved by more than this.
+RESCALED = 0.5  # A clock climbs again if the log of a series' scale has moved by more than this.
 NEGLIGIBLE = 1e-4  # Modes of less weight are dropped.
 
 

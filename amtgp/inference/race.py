@@ -1,7 +1,8 @@
-"""Learn from several origins at once, and keep the learner with the best bound.
+"""Learn from several origins at once, and keep the best learner.
 
 No one origin suits all data. Matching the series finds large shifts, but can mistake one shape for another on a
-different clock; and shapes added at the start can stand in for warps.
+different clock; and shapes added at the start can stand in for warps. To lose a large shift costs most, and the early
+bounds flatter the other origins, so the matched learner runs to the end unless it is clearly beaten.
 """
 
 from collections.abc import Iterator
@@ -14,10 +15,10 @@ from amtgp.inference.learning import Learner, Origin, Task
 from amtgp.inference.shared import Settings
 from amtgp.inference.whitening import Blocks
 
-DECIDED = 9  # After so many rounds only the leader goes on.
-LAG = 0.25  # Before then, a learner is dropped once it is this far behind, in nats a point.
-GRACE = (2, 5)  # The rounds before that applies: to most learners, and to one that begins with one shape.
-SLIGHT = 0.25  # Matches that move no series by this share of the lengthscale are as good as the identity.
+DECIDED = 9  # After so many rounds only the leader and the matched learner go on.
+LAG = 0.25  # A learner is dropped once it is this far behind, in nats a point,
+GRACE = (2, 5)  # after so many rounds: the first for the identity, the second for one that begins with one shape.
+SLIGHT = 0.25  # Warps that differ by less than this share of the lengthscale are alike.
 DOMINANT = 0.7  # If one shape holds this share of the energy, the others may be warps of it.
 
 
@@ -26,25 +27,27 @@ def leaders(batch: Batch, settings: Settings, landmarks: Tensor, seed: int) -> I
     task = Task(batch, settings, landmarks, *start.lengthscale_and_noise(batch), Blocks.of(batch).compressed(), seed)
     identity = batch.x.new_zeros(len(batch.x), 2)
     matched = identity if settings.warp == "none" else start.affine_drifts(batch)
-    leader = Learner(task, Origin(matched))
-    field = {leader: GRACE[0]}
+    leader = favourite = Learner(task, Origin(matched))
+    field = {favourite: DECIDED}
     energies = leader.first_latent.square().sum((0, 1))
     if matched.abs().sum(1).max() > SLIGHT * task.lengthscale:
         field[Learner(task, Origin(identity))] = GRACE[0]
     if settings.warp != "none" and len(energies) > 1 and energies[0] > DOMINANT * energies.sum():
         field[Learner(task, Origin(matched, one_shape=True))] = GRACE[1]
-    while not leader.finished:
+    while running := [learner for learner in field if not learner.finished]:
         yield leader, False
-        for learner in field:
+        for learner in running:
             learner.step()
-        leader, rounds = max(field, key=_height), len(leader.history)
-        lag = LAG if rounds < DECIDED else 0
+        leader, rounds = max(field, key=_height), len(running[0].history)
         field = {
-            rival: grace
-            for rival, grace in field.items()
-            if rival is leader or rounds < grace or _height(rival) > _height(leader) - lag
+            rival: grace for rival, grace in field.items() if rounds < grace or _height(rival) >= _height(leader) - LAG
         }
-    leader.calibrate()
+        if rounds >= DECIDED:
+            apart = (favourite.draws.times.mean(0) - leader.draws.times.mean(0))[batch.used].square().mean().sqrt()
+            finalists = (leader, favourite) if apart > SLIGHT * task.lengthscale else (leader,)
+            field = {rival: grace for rival, grace in field.items() if rival in finalists}
+    if settings.residual or len(field) > 1:
+        leader = max(field, key=lambda learner: _height(learner) + learner.calibrate())
     yield leader, True
 
 

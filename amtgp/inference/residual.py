@@ -43,7 +43,7 @@ class ResidualLearner:
 
     def problem(self, batch: Batch, scale: Tensor) -> Problem:
         """The batch under the present kernel."""
-        self.blocks = self.blocks._replace(noise=extra_noise(batch)[..., self.blocks.index])
+        self.blocks = self.blocks._replace(noise=extra_noise(batch)[..., self.blocks.places])
         covariance, self._descend = self.kernel.track(self.blocks.covariance)
         self._roots = self.blocks.inverse_roots(covariance)
         return Problem(batch, Whitener.from_roots(self.blocks, self._roots), scale)

@@ -40,7 +40,9 @@ class Rprop:
             output = function(parameters)
 
         def descend(gradient: Tensor, free: Tensor | bool = True) -> None:
-            self.update(torch.autograd.grad(output, parameters, gradient)[0], free)
+            with torch.enable_grad():  # By way of a scalar: given grad_outputs, autograd spends 0.5 s loading SymPy.
+                loss = (output * gradient).sum()
+            self.update(torch.autograd.grad(loss, parameters)[0], free)
 
         return output.detach(), descend
 

@@ -135,7 +135,7 @@ class Shared:
 
 def by_channel(taps: Taps, nodes: int) -> Taps:
     """Taps for ``... x channels x points`` into a table that holds the channels' nodes one after another."""
-    channels = taps.index.shape[-3]
+    channels = taps.places.shape[-3]
     if channels == 1:
         return taps
-    return Taps(taps.index + nodes * torch.arange(channels, device=taps.index.device)[:, None, None], taps.weights)
+    return Taps(taps.places + nodes * torch.arange(channels, device=taps.places.device)[:, None, None], taps.weights)

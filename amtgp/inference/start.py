@@ -67,8 +67,8 @@ def affine_drifts(batch: Batch) -> Tensor:
         return torch.zeros_like(extent)
     chosen = real.nonzero()[:, 0]
     chosen = chosen[torch.linspace(0, len(chosen) - 1, min(REFERENCES, len(chosen))).round().long()]
-    series = (field.flatten(0, 1)[chosen] for field in (batch.x, batch.y, batch.used))
-    relative = matching.mismatch(batch, resample(*series, matching.fine_grid(extent)), ends)
+    x, y, used = (field.flatten(0, 1)[chosen] for field in (batch.x, batch.y, batch.used))
+    relative = matching.mismatch(batch, resample(x, y, used, matching.fine_grid(extent)), ends)
     shift, stretch = ends.mean(1) - extent.mean(1, keepdim=True), (ends.diff()[:, 0] / extent.diff()).log()
     prior = ((shift.square() + stretch.square()) / (2 * SPREAD**2)).where(suits, torch.inf)
     best = (matching.cost(relative) + prior[:, None, None]).argmin(-1, keepdim=True)

@@ -1,6 +1,7 @@
 """The whole fit: learn the shared parts on a sample, place every series, and let all of them inform the template."""
 
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,6 +18,10 @@ from amtgp.inference.template import Statistics
 SAMPLE_POINTS = 12_000  # The padded points from which the shared parts are learnt,
 SAMPLE_CLOCKS = 16  # on at least so many clocks; longer series are thinned.
 BAR = {"delay": 5.0, "mininterval": 1.0, "leave": False}  # Progress is shown only for a long fit.
+
+
+class _Bar(tqdm):
+    _lock = threading.RLock()  # The default lock starts a helper process.
 
 
 @dataclass
@@ -47,7 +52,7 @@ def learn(
     clocks, most = sample(collection)
     batch = collection.batch(clocks, most)
     rounds = race.leaders(batch, settings, _landmarks(collection.anchors), seed)
-    for learner, done in tqdm(rounds, desc="Learning", unit=" rounds", disable=not progress, **BAR):
+    for learner, done in _Bar(rounds, desc="Learning", unit=" rounds", disable=not progress, **BAR):
         if done:
             collection.wild[batch.source[batch.seen]] = learner.batch.wild[batch.seen]
         incumbents = learner.u.new_full((len(collection.anchors), learner.u.shape[1]), torch.nan).index_copy_(
@@ -70,7 +75,7 @@ def place(state: Training, progress: bool, checkpoint: Callable[[], None], *, di
     if distributed:
         batches = batches[torch.distributed.get_rank() :: torch.distributed.get_world_size()]
     batches = [batch for batch in batches if not fitted.weights[batch, 0].all()]
-    for batch in tqdm(batches, desc="Placing series", unit="batch", disable=not progress, **BAR):
+    for batch in _Bar(batches, desc="Placing series", unit="batch", disable=not progress, **BAR):
         problem, trial = fitted.place(batch, state.incumbents[batch] if sampled[batch[0]] else None)
         if partial:
             sums = statistics.gather(fitted.shared.spline, problem, statistics.Draws.of(trial))

@@ -22,14 +22,14 @@ class Blocks(NamedTuple):
     """The windows of a batch, each a block with the points that it is conditioned on.
 
     Attributes:
-        index: ``blocks x window``, the points; the block's own come last.
+        places: ``blocks x window``, the points; the block's own come last.
         seen: ``clocks x members x channels x blocks x window``, true for a real point.
         noise: the same shape: what each point adds to the learnt noise.
         lags: the distances within each window; or, with ``which``, only the distinct ones.
         which: the channel and the entry of ``lags`` for each pair in a window, as one number.
     """
 
-    index: Tensor
+    places: Tensor
     seen: Tensor
     noise: Tensor
     lags: Tensor
@@ -70,12 +70,12 @@ class Whitener(NamedTuple):
     """W, with WᵀW the precision of each series' residual and noise.
 
     Attributes:
-        index: as in ``Blocks``.
+        places: as in ``Blocks``.
         rows: ``clocks x members x channels x blocks x BLOCK x window``, the rows of W.
         trace: ``clocks x members x channels``, that of WᵀW.
     """
 
-    index: Tensor
+    places: Tensor
     rows: Tensor
     trace: Tensor
 
@@ -83,7 +83,7 @@ class Whitener(NamedTuple):
     def from_roots(cls, blocks: Blocks, inverse_roots: Tensor) -> "Whitener":
         """From the result of ``Blocks.inverse_roots``."""
         rows = inverse_roots[..., -BLOCK:, :].contiguous()
-        return cls(blocks.index, rows, rows.square().sum((-3, -2, -1)))
+        return cls(blocks.places, rows, rows.square().sum((-3, -2, -1)))
 
     @classmethod
     def of(cls, batch: Batch, parameters: Tensor) -> "Whitener":
@@ -94,12 +94,12 @@ class Whitener(NamedTuple):
     def __call__(self, values: Tensor) -> Tensor:
         """W times ``draws x clocks x members x channels x points x columns``."""
         flat = values.movedim(0, -2)
-        windows = flat.flatten(-2).index_select(-2, self.index.flatten()).unflatten(-2, self.index.shape)
+        windows = flat.flatten(-2).index_select(-2, self.places.flatten()).unflatten(-2, self.places.shape)
         return (self.rows @ windows).view(flat.shape).movedim(-2, 0)
 
     def take(self, clocks: Tensor) -> "Whitener":
         """Some of the clocks."""
-        return Whitener(self.index, self.rows.index_select(0, clocks), self.trace[clocks])
+        return Whitener(self.places, self.rows.index_select(0, clocks), self.trace[clocks])
 
     def log_normaliser(self) -> Tensor:
         """The log density of a zero residual: ``clocks x members x channels``."""
@@ -110,7 +110,7 @@ class Whitener(NamedTuple):
         """How far each residual is from what the others predict for it, and the variance of that."""
         whitened = self(residual[None, ..., None])[0].view(*self.rows.shape[:-1], 1)
         solved, precision = (
-            torch.zeros_like(residual).index_add_(-1, self.index.flatten(), (self.rows * factor).sum(-2).flatten(-2))
+            torch.zeros_like(residual).index_add_(-1, self.places.flatten(), (self.rows * factor).sum(-2).flatten(-2))
             for factor in (whitened, self.rows)
         )
         variance = precision.where(precision > 0, 1).reciprocal()
@@ -131,7 +131,7 @@ def inverse_root(covariance: Tensor, seen: Tensor) -> Tensor:
 
 def covariance_gradient(blocks: Blocks, inverse_roots: Tensor, residuals: Tensor) -> Tensor:
     """The gradient in ``Blocks.covariance`` of the negative log density, averaged over draws of the residuals."""
-    whitened = inverse_roots @ residuals[..., blocks.index].movedim(0, -1)
+    whitened = inverse_roots @ residuals[..., blocks.places].movedim(0, -1)
     own = inverse_roots[..., -BLOCK:, :]
     # A block's density is that of its window over that of the points before it.
     added = own.mT @ whitened[..., -BLOCK:, :]

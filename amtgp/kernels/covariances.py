@@ -61,7 +61,7 @@ SMOOTHNESS = (math.inf, 2.5, 1.5)  # The Matérn order of each part of the resid
 
 
 def drift_covariance(parameters: Tensor, nodes: Tensor, terms: int) -> Tensor:
-    """A shift, a stretch, and slow bends (squared exponential) and fast ones (Matérn-5/2): the first ``terms`` of these."""
+    """The first ``terms`` of a shift, a stretch, slow bends (squared exponential) and fast ones (Matérn-5/2)."""
     *sizes, fast_length = parameters[:5].exp()
     pivot, growth = parameters[5:]
     squares, envelope = (nodes[:, None] - nodes).square(), (growth * (nodes[:, None] + nodes)).exp()

@@ -83,12 +83,10 @@ class AlignedMTGP(gpytorch.models.ApproximateGP):
         )
         if not isinstance(inducing_times, Tensor):
             inducing_times = torch.linspace(low - MARGIN * width, high + MARGIN * width, inducing_times)
-        if not isinstance(inducing_sites, Tensor):
-            spread = torch.quasirandom.SobolEngine(latent_dim).draw(inducing_sites + 1)[1:]
-            inducing_sites = torch.special.ndtri(spread)
+        sites = inducing_sites if isinstance(inducing_sites, Tensor) else _spread_sites(inducing_sites, latent_dim)
         kind = NaturalVariationalDistribution if natural else CholeskyVariationalDistribution
-        distribution = kind(len(inducing_sites) * len(inducing_times), batch_shape=torch.Size([num_channels]))
-        super().__init__(ProductStrategy(kernel, inducing_sites, inducing_times, distribution, jitter))
+        distribution = kind(len(sites) * len(inducing_times), batch_shape=torch.Size([num_channels]))
+        super().__init__(ProductStrategy(kernel, sites, inducing_times, distribution, jitter))
         self.covar_module, self.num_samples = kernel, num_samples
 
     def __call__(self, inputs: Tensor, prior: bool = False, *, num_samples: int | None = None) -> MultivariateNormal:
@@ -102,11 +100,15 @@ class AlignedMTGP(gpytorch.models.ApproximateGP):
 
     def warp(self, inputs: Tensor, num_samples: int | None = None) -> Tensor:
         """``samples x points``: where ``inputs`` lie on the common clock, under the draws of evaluation mode."""
-        return self.covar_module.embed(inputs[..., [0, -1]], self.fixed_normals(num_samples or self.num_samples))[
-            ..., -1
-        ]
+        normals = self.fixed_normals(num_samples or self.num_samples)
+        return self.covar_module.embed(inputs[..., [0, -1]], normals)[..., -1]
 
     def fixed_normals(self, count: int) -> Tensor:
         """The standard normals behind the draws of evaluation mode."""
         held = self.covar_module.normals
         return standard_normals((count, *held.shape[1:]), held, torch.Generator().manual_seed(0))
+
+
+def _spread_sites(count: int, dimension: int) -> Tensor:
+    """Evenly spread under a standard normal. The first of Sobol's points is a corner, and is skipped."""
+    return torch.special.ndtri(torch.quasirandom.SobolEngine(dimension).draw(count + 1)[1:])

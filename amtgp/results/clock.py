@@ -160,6 +160,7 @@ class CommonClock:
     def passage(self, fitted: Fitted, origin: Tensor | None, destination: Tensor | None) -> Passage:
         """Between clocks, where None is the common one."""
         if self.reference is not None:
-            reference = torch.full_like(origin if destination is None else destination, self.reference)
+            given = next(clocks for clocks in (origin, destination) if clocks is not None)
+            reference = torch.full_like(given, self.reference)
             origin, destination = (reference if clocks is None else clocks for clocks in (origin, destination))
         return Passage(fitted, self.table(fitted), origin, destination)

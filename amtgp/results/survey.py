@@ -91,7 +91,7 @@ class Survey:
     def metric(self) -> tuple[Tensor, Tensor]:
         """The mean products of the template's curves over the common clock: as they are, and centred."""
         shared = self.shared
-        grid = torch.lerp(*shared.span, torch.linspace(0, 1, GRID).to(shared.span))
+        grid = torch.lerp(shared.span[0], shared.span[1], torch.linspace(0, 1, GRID).to(shared.span))
         curves = shared.mean @ shared.spline.basis(grid).T
         raw, centred = ((part @ part.mT).mean(0) / GRID for part in (curves, curves - curves.mean(-1, keepdim=True)))
         return raw, centred

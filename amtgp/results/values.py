@@ -8,7 +8,7 @@ from torch import Tensor
 
 from amtgp.data.schema import Schema
 from amtgp.inference.fitted import Fitted
-from amtgp.inference.particles import COUNT
+from amtgp.inference.particles import COUNT, with_far_tails
 from amtgp.inference.paths import Paths
 from amtgp.kernels.spline import Spline
 from fpdgp.arrays import as_tensor
@@ -82,7 +82,7 @@ class SeriesPrediction(Prediction):
             found[..., entries] = torch.stack(particles.mixture(points, noise[entries]))
         weights, means, variances = found
         means.mul_(scale).add_(self._centre[part])
-        mixture = Mixture(weights, means, variances.mul_(scale.square()).add_(self._given_noise[part]))
+        mixture = with_far_tails(Mixture(weights, means, variances.mul_(scale.square()).add_(self._given_noise[part])))
         if len(self._x) <= KEPT_POINTS:
             self._kept[part.start] = mixture
         return mixture
@@ -151,7 +151,9 @@ class Curve(NamedTuple):
             nodes = self.mean.unsqueeze(-1) + root(self.covariance) @ normals.to(self.mean)
             taps = self.spline.taps(query.x)
             return (
-                taps._replace(index=taps.index + len(self.spline) * query.channel[:, None]).read(nodes.flatten(0, 1)).T
+                taps._replace(places=taps.places + len(self.spline) * query.channel[:, None])
+                .read(nodes.flatten(0, 1))
+                .T
             )
 
         return Prediction(mixture, draw, query.shape, export)

@@ -60,8 +60,10 @@ def test_last_years_dated_file_is_matched_by_its_range(tmp_path):
         return pd.Timestamp(year, 3, 1) + pd.to_timedelta(100 * x, "D")
 
     fpdgp.tabulate((SHAPE(GRID), np.full(100, 1e-4)), dates(2023, GRID)).save(tmp_path / "source")
-    x = np.linspace(0, 1, 90)
-    result = amtgp.transfer(dates(2024, x), SHAPE(x + 0.05 * np.sin(np.pi * x)), source=fpdgp.load(tmp_path / "source"))
+    x, noise = np.linspace(0, 1, 72), np.tile(NOISE, 4)
+    result = amtgp.transfer(
+        dates(2024, x), SHAPE(x + 0.05 * np.sin(np.pi * x)) + noise, source=fpdgp.load(tmp_path / "source")
+    )
     assert abs(result.warp(dates(2024, np.array([0.5]))).mean[0] - dates(2023, 0.55)) < pd.Timedelta(days=1)
 
 

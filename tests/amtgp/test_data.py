@@ -197,7 +197,8 @@ def test_import_is_clean_and_too_much_data_is_refused_before_any_is_copied():
 import resource, sys, numpy as np, torch
 state = torch.get_rng_state(), torch.get_default_dtype(), torch.get_num_threads()
 import amtgp
-assert torch.equal(state[0], torch.get_rng_state()) and state[1:] == (torch.get_default_dtype(), torch.get_num_threads())
+assert torch.equal(state[0], torch.get_rng_state())
+assert state[1:] == (torch.get_default_dtype(), torch.get_num_threads())
 assert not {"matplotlib", "sklearn", "botorch"} & set(sys.modules)
 resource.setrlimit(resource.RLIMIT_DATA, (2**32, 2**32))
 amtgp.fit(np.arange(10**5), np.broadcast_to(0.0, (10**5, 10**5)))

@@ -72,7 +72,7 @@ def test_kriging_agrees_with_dense_conditioning(result):
 
     weights = kernel(queries.x, x) @ (kernel(x, x) + shared.noise * torch.eye(6)).inverse()
     covariance, kriging = kernel(queries.x, queries.x) - weights @ kernel(x, queries.x), krige(shared, batch, queries)
-    torch.testing.assert_close(kriging(batch.y.flatten()[None, kriging.index])[0], weights @ y)
+    torch.testing.assert_close(kriging(batch.y.flatten()[None, kriging.places])[0], weights @ y)
     torch.testing.assert_close(kriging.variance, covariance.diagonal())
     torch.testing.assert_close(error_covariance(shared, kriging, queries), covariance)
 
