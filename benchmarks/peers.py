@@ -140,9 +140,11 @@ def main() -> None:
     if not tables:
         parser.exit(1, "No peer could run.\n")
     card = torch.cuda.get_device_name(options.device) if options.device.startswith("cuda") else options.device
+    idle = isolated(int)[1]
     for job in JOBS:
         if parts := {name: table for (kind, name), table in tables.items() if kind == job}:
             table = pd.concat(parts, names=["set", f"method, on {card}"])
+            table.insert(3, "GiB over an idle process", table["peak GiB"] - idle)
             publish(f"peers_{job}", table, *sorted(packages - {"torch"}))
     figure(tables).savefig(output("peers.png"), dpi=100)
 
