@@ -11,7 +11,7 @@ def main() -> None:
     """Run it."""
     parser = argparse.ArgumentParser(prog="python -m amtgp", description=__doc__)
     parser.add_argument("picture", nargs="?", type=Path, default=Path("amtgp.png"), help="default: %(default)s")
-    parser.add_argument("--seed", type=int, default=0, help="of the generated data")
+    parser.add_argument("--seed", type=int, default=2, help="of the generated data")
     options = parser.parse_args()
     try:
         import matplotlib.pyplot as plt

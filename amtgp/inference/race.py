@@ -18,6 +18,7 @@ from amtgp.inference.whitening import Blocks
 DECIDED = 9  # After so many rounds only the leader and the matched learner go on.
 LAG = 0.25  # A learner is dropped once it is this far behind, in nats a point,
 GRACE = (2, 5)  # after so many rounds: the first for the identity, the second for one that begins with one shape.
+HEED = 0.15  # The weight, beside the bound, of the log density of hidden segments, which rests on few of them.
 SLIGHT = 0.25  # Warps that differ by less than this share of the lengthscale are alike.
 DOMINANT = 0.7  # If one shape holds this share of the energy, the others may be warps of it.
 
@@ -47,7 +48,7 @@ def leaders(batch: Batch, settings: Settings, landmarks: Tensor, seed: int) -> I
             finalists = (leader, favourite) if apart > SLIGHT * task.lengthscale else (leader,)
             field = {rival: grace for rival, grace in field.items() if rival in finalists}
     if settings.residual or len(field) > 1:
-        leader = max(field, key=lambda learner: _height(learner) + learner.calibrate())
+        leader = max(field, key=lambda learner: _height(learner) + HEED * learner.calibrate())
     yield leader, True
 
 

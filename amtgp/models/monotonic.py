@@ -46,7 +46,8 @@ class MonotonicGP(gpytorch.models.ApproximateGP):
 
     def __call__(self, inputs: Tensor) -> MultivariateNormal:
         draws = self.sample(inputs, self.num_samples, None if self.training else torch.Generator().manual_seed(0))
-        return MultivariateNormal(draws, DiagLinearOperator(torch.zeros_like(draws)))
+        least = gpytorch.settings.min_variance.value(draws.dtype)  # GPyTorch warns of any less.
+        return MultivariateNormal(draws, DiagLinearOperator(torch.full_like(draws, least)))
 
 
 class _FlowStrategy(_VariationalStrategy):

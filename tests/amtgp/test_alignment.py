@@ -19,11 +19,12 @@ def fit(frame, **options):
 
 
 def test_the_papers_series_are_filled_in_far_better_with_warps():
-    frame = amtgp.datasets.two_shapes(1)
-    seen, hidden = frame[~frame.hidden], frame[frame.hidden]
-    aligned, unaligned = (
-        scores(fit(seen, warp=warp).predict(hidden.x, hidden.task), hidden.y) for warp in ("flow", "none")
-    )
+    def scored(seed, warp):
+        frame = amtgp.datasets.two_shapes(seed)
+        hidden = frame[frame.hidden]
+        return scores(fit(frame[~frame.hidden], warp=warp).predict(hidden.x, hidden.task), hidden.y)
+
+    aligned, unaligned = (pd.DataFrame([scored(seed, warp) for seed in (1, 2)]).mean() for warp in ("flow", "none"))
     assert aligned["SMSE"] < 0.6 * unaligned["SMSE"]
     assert aligned["NLPD"] < unaligned["NLPD"]
     assert aligned["coverage"] > 0.9

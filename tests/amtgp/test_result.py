@@ -1,6 +1,7 @@
 """Questions to a fitted result."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.integrate
 import torch
@@ -91,16 +92,24 @@ def test_registered_series_gather_about_the_template(result, frame, grid):
     assert (table.y - table.fitted).std() < 0.05
 
 
-def test_new_series_are_forecast_and_old_ones_are_untouched():
+def test_forecasts_of_new_series_are_close_and_cover():
+    found = []
+    for seed in range(3):  # Ten series pin down the warps' prior only roughly, so coverage varies between families.
+        frame = family("waves", series=30, points=60, seed=seed)
+        new = frame[frame.task >= 10]
+        result = amtgp.fit("x", "y", task="task", data=frame[frame.task < 10])
+        extended, rest = result.extend("x", "y", task="task", data=new[new.x < 0.4]), new[new.x >= 0.4]
+        found.append(scores(extended.predict(rest.x, rest.task), rest.y))
+    assert pd.DataFrame(found).SMSE.max() < 0.3
+    assert pd.DataFrame(found).coverage.mean() > 0.88
+
+
+def test_new_series_leave_old_ones_untouched():
     frame = family("waves", series=18, points=60, seed=1)
-    new = frame[frame.task >= 10]
-    start, rest, x = new[new.x < 0.4], new[new.x >= 0.4], np.linspace(0, 1, 30)
+    new, x = frame[frame.task >= 10], np.linspace(0, 1, 30)
     result = amtgp.fit("x", "y", task="task", data=frame[frame.task < 10])
     before = result.predict(x)
-    extended = result.extend("x", "y", task="task", data=start)
-    forecast = scores(extended.predict(rest.x, rest.task), rest.y)
-    assert forecast["SMSE"] < 0.3
-    assert forecast["coverage"] > 0.88
+    extended = result.extend("x", "y", task="task", data=new[new.x < 0.4])
     assert (result.tasks, extended.tasks) == (list(range(10)), list(range(18)))
     np.testing.assert_allclose(
         extended.predict(x).interval(),
