@@ -9,7 +9,7 @@ import pandas as pd
 
 import amtgp
 import fpdgp
-from amtgp.inference import calibration, factors, learning, matching, placing, race
+from amtgp.inference import calibration, clusters, factors, learning, matching, placing, race
 from benchmarks.common import publish, timed
 from benchmarks.series import arguments, geometric_mean, hide_segments, named_sets, scores
 
@@ -26,6 +26,7 @@ ABLATIONS: dict[str, tuple[dict[str, Any], list[Patch]]] = {
     "its profile": ({}, [(learning, "PROFILE_FROM", NEVER)]),
     "its scale for each series": ({"noise": "shared"}, []),
     "the minor factors": ({}, [(factors, "MOST", 1)]),
+    "clusters": ({}, [(clusters, "MOST", 1)]),
     "the adaptive nodes": ({}, [(learning, "REGRID", ())]),
     "the widening": ({}, [(calibration, "FACTORS", (0.0, 0.0, 1))]),
 }

@@ -10,8 +10,8 @@ from torch import Tensor
 
 BLOCK = 16  # A padded series is a whole number of blocks.
 RUN = 4  # A thinned series keeps runs of neighbours, which show its noise.
-BATCH_POINTS = 2**14  # Padded points worked on at once: about what the processor's cache holds.
-ACCELERATED = 32  # How many times more on a GPU, where the cost is in the number of operations.
+BATCH_POINTS = 2**15  # Padded points worked on at once: about what the processor's cache holds.
+ACCELERATED = 16  # How many times more on a GPU, where the cost is in the number of operations.
 CLOCK_POINTS = 64  # A clock costs about as much as this many points, however few it has.
 WILDEST = 30.0  # An outlier's value is cut here, in standard deviations.
 

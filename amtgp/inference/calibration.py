@@ -47,7 +47,7 @@ def check(shared: Shared, batch: Batch, u: Tensor, scale: Tensor, seed: int) -> 
 
     # The template forgets the segments; the warps forget them as they are placed again.
     problem = Problem(rest, Whitener.of(rest, shared.residual_parameters), scale)
-    draws = statistics.Draws.of(newton.evaluate(shared, problem, u[None]))
+    draws = newton.evaluate(shared, problem, u[None]).draws()
     shared = shared.refitted(statistics.gather(shared.spline, problem, draws))
     some = slice(None, None, -(-len(u) // CLOCKS))
     problem, _, placement = placing.place(shared, rest.take(some), u[some])

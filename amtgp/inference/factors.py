@@ -1,18 +1,17 @@
-"""The latent positions of a batch taken together: their prior, their scale against the template's, and exemplars."""
+"""The latent positions of a batch taken together: their number, their scale against the template's, and exemplars."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from amtgp.inference.statistics import Draws
+from amtgp.inference.draws import Draws
 from amtgp.inference.template import Template
 
 MOST = 6
 LEAST = 2
 UNKNOWNS = 1100  # Factors times nodes, which sets the cost of a round; three factors are allowed regardless.
 NEW_SIZE = 0.05  # Of the random loadings with which a late factor starts.
-FLOOR = 0.01  # The prior's covariance is as if one more series had this variance on each factor.
 MOST_RESCALING = 2.0  # Of a factor in one round.
 SHAPES = 6
 NOTABLE = 0.01  # A further exemplar must explain this share of the series' energy.
@@ -42,21 +41,6 @@ def rescaling(template: Template, precision: Tensor) -> Tensor:
     energy = (template.mean @ precision @ template.mean.mT).sum(0) + identity
     determined = _power((channels * nodes + 1) * identity - template.trace(precision).sum(0), -0.5, 1, math.inf)
     return _power(determined @ energy @ determined, 0.5, MOST_RESCALING**-2, MOST_RESCALING**2)
-
-
-def prior(draws: Draws, real: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the covariance of the positions of the ``real`` series."""
-    latent = draws.latent[:, real].flatten(0, 1)
-    mean = latent.mean(0)
-    covariance = (latent - mean).T @ (latent - mean) / len(latent) + draws.latent_covariance[:, real].mean((0, 1))
-    return mean, covariance + FLOOR / real.sum() * torch.eye(len(mean)).to(mean)
-
-
-def kl_divergence(draws: Draws, mean: Tensor, covariance: Tensor) -> Tensor:
-    """Of the positions from their prior, averaged over the draws of the warps."""
-    moments = draws._replace(latent=draws.latent - mean).second_moments()
-    traces = (moments * torch.linalg.inv(covariance)).sum((-2, -1))
-    return 0.5 * (traces - len(mean) + covariance.logdet() - draws.latent_covariance.logdet()).mean(0).sum()
 
 
 def exemplars(latent: Tensor, curves: Tensor) -> Tensor:

@@ -10,10 +10,11 @@ from torch import Tensor
 from amtgp.data.collection import Batch, Collection
 from amtgp.inference import placing
 from amtgp.inference.kriging import Points
-from amtgp.inference.newton import Problem, Trial
+from amtgp.inference.newton import Problem
 from amtgp.inference.particles import Particles
 from amtgp.inference.shared import Shared
 from amtgp.inference.whitening import Whitener
+from amtgp.inference.workers import side_by_side
 from amtgp.warps.table import WarpTable
 
 PARTICLE_POINTS = 2**13  # Points whose particles are made together.
@@ -53,18 +54,24 @@ class Fitted:
         for own, old in ((new.modes, self.modes), (new.weights, self.weights), (new.scale, self.scale)):
             own[: len(old)] = old
         new.weights[changed] = 0
-        for clocks in collection.split(changed):
+
+        def place(clocks: Tensor) -> None:
             new.place(clocks, new.modes[clocks, 0] if (clocks < len(self.modes)).any() else None)
+
+        list(side_by_side(place, list(collection.split(changed))))
         return new
 
-    def place(self, clocks: Tensor, incumbent: Tensor | None = None) -> tuple[Problem, Trial]:
-        """Place one batch of clocks and record the result. Also returns the series under their likeliest warps."""
-        problem, trial, placement = placing.place(self.shared, self.collection.batch(clocks), incumbent)
-        members, batch = self.collection.members(clocks), problem.batch
-        self.scale[members[members >= 0]] = problem.scale[members >= 0]
+    def place(self, clocks: Tensor, incumbent: Tensor | None = None) -> None:
+        """Place one batch of clocks."""
+        problem, _, placement = placing.place(self.shared, self.collection.batch(clocks), incumbent)
+        self.record(clocks, problem.batch, problem.scale, placement)
+
+    def record(self, clocks: Tensor, batch: Batch, scale: Tensor, placement: placing.Placement) -> None:
+        """Keep what ``placing.place`` found for them."""
+        members = self.collection.members(clocks)
+        self.scale[members[members >= 0]] = scale[members >= 0]
         self.collection.wild[batch.source[batch.seen]] = batch.wild[batch.seen]
         self.modes[clocks], self.weights[clocks] = placement.modes, placement.weights
-        return problem, trial
 
     def placed(self, clocks: Tensor) -> Tensor:
         """``clocks``, once each is placed."""

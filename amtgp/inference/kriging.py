@@ -14,7 +14,7 @@ from fpdgp.gaussian import root
 
 WINDOW = 160  # Neighbouring points on which a query is conditioned; shorter series are used whole.
 STRIDE = 32  # Between windows.
-WORKSPACE = 2**19  # Matrix entries at once.
+WORKSPACE = 2**17  # Matrix entries at once.
 
 
 class Points(NamedTuple):

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from amtgp.data.collection import Batch
 from amtgp.inference import calibration, factors, newton, outliers, placing, start, statistics, template
+from amtgp.inference.clusters import Clusters
+from amtgp.inference.draws import Draws
 from amtgp.inference.newton import Problem
 from amtgp.inference.residual import ResidualLearner
 from amtgp.inference.rprop import Rprop
 from amtgp.inference.shared import Settings, Shared
-from amtgp.inference.statistics import Draws
 from amtgp.inference.whitening import Blocks
 from amtgp.kernels import covariances
 from amtgp.kernels.spline import Spline
@@ -26,6 +27,7 @@ REGRID = (4, 10)  # The nodes move to where the template bends.
 PROFILE_FROM = 8
 RESIDUAL_FROM = 5
 GROW = 6  # The minor factors are added.
+THRIFT_FROM = 11  # A slight residual is discouraged.
 AVERAGE_FROM = 16  # The template's statistics become a running average.
 ROUNDS = (22, 60)  # The fewest and the most.
 WINDOW = 3  # Learning stops when the bound's mean over so many rounds has risen by less than
@@ -151,7 +153,14 @@ class Learner:
         profile, residuals = self.residual.profile.value, self._residuals(draws, fitted, precision_root)
         learn_profile = number >= PROFILE_FROM and self.settings.noise != "known"
         normals = self._normals(*self.batch.x.shape)
-        self.residual.update(problem, residuals, normals, kernel=number >= RESIDUAL_FROM, profile=learn_profile)
+        self.residual.update(
+            problem,
+            residuals,
+            normals,
+            kernel=number >= RESIDUAL_FROM,
+            thrift=number >= THRIFT_FROM,
+            profile=learn_profile,
+        )
         if number < AVERAGE_FROM:
             rescaling = factors.rescaling(fitted, precision)
             fitted, draws = fitted.rotated(torch.linalg.inv(rescaling)), draws.rotated(rescaling)
@@ -163,7 +172,7 @@ class Learner:
             self.spline.nodes,
             *fitted,
             profile,
-            *factors.prior(draws, self.real),
+            *Clusters.of(draws, self.real, fitted.mean),
             doubt=fitted.doubt(self.sums),
             typical=self.typical,
             dither=self.residual.dither,
@@ -205,12 +214,12 @@ class Learner:
         self.scale = newton.pooled_scale(shared, batch, squares)
 
         departures = laplace.departures(self._normals(*target.shape)) * (self.settings.warp == "flow")
-        self.draws = Draws.of(newton.draw(shared, problem, self.u, energy, departures))
+        self.draws = newton.draw(shared, problem, self.u, energy, departures).draws()
         spread = torch.cholesky_inverse(laplace.factor).sum(0)
         warp_kl = (
             0.5 * (drift.whiten(self.u).square().sum() + spread.trace() - target.numel()) - laplace.log_volume().sum()
         )
-        self.local_kl = warp_kl + factors.kl_divergence(self.draws, shared.latent_mean, shared.latent_covariance)
+        self.local_kl = warp_kl + shared.clusters.kl_divergence(self.draws)
         if drift.size:
             _, descend = self.drift_kernel.track(self.settings.drift_covariance)
             # A landmark at one time in all series, such as a pinned end, is a condition and not evidence that warps

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from amtgp.data.collection import Batch
+from amtgp.inference.draws import Draws
 from amtgp.inference.drift import linear_taps
 from amtgp.inference.shared import Shared
 from amtgp.inference.whitening import Whitener
@@ -63,6 +64,10 @@ class Trial(NamedTuple):
         """Some of the clocks."""
         return Trial(*(field[:, clocks] for field in self))
 
+    def draws(self) -> Draws:
+        """What the shared parts are learnt from."""
+        return Draws(self.times, self.weights, self.latent, torch.cholesky_inverse(self.latent_root))
+
     def misfit(self) -> Tensor:
         """The whitened residual."""
         return self.columns[..., -1] - (self.columns[..., :-1] @ self.latent[..., None, :, None]).squeeze(-1)
@@ -93,8 +98,11 @@ class Laplace(NamedTuple):
         return torch.linalg.solve_triangular(self.factor.mT, columns, upper=True).permute(2, 0, 1)
 
 
-def evaluate(shared: Shared, problem: Problem, u: Tensor) -> Trial:
-    """The series under the warps of ``draws x clocks x inducing`` values."""
+def evaluate(shared: Shared, problem: Problem, u: Tensor, marks: Tensor | None = None) -> Trial:
+    """The series under the warps of ``draws x clocks x inducing`` values.
+
+    Each is put in its likeliest cluster, or in one drawn by ``marks``, which are ``draws x clocks`` and uniform.
+    """
     batch = problem.batch
     path = shared.drift.path(u)
     table = shared.drift.end(path)
@@ -107,10 +115,16 @@ def evaluate(shared: Shared, problem: Problem, u: Tensor) -> Trial:
     gram = pooled.mT @ pooled
     used = batch.used
     doubt = torch.tensordot(used.sum(-1) / problem.scale, shared.doubt, 1)
-    factor = root(gram[..., :-1, :-1] + doubt + shared.latent_precision)
-    shift = gram[..., :-1, -1] + shared.latent_precision @ shared.latent_mean
-    latent = torch.cholesky_solve(shift.unsqueeze(-1), factor).squeeze(-1)
-    members = 0.5 * (gram[..., -1, -1] - (shift * latent).sum(-1)) + factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    precision, shifts, energies = shared.natural_prior
+    factor, shifts = root(gram[..., :-1, :-1] + doubt + precision), gram[..., :-1, -1:] + shifts
+    latents = torch.cholesky_solve(shifts, factor)
+    heights = 0.5 * (shifts * latents).sum(-2) - energies
+    if marks is None:
+        cluster = heights.argmax(-1)
+    else:
+        cluster = (heights.softmax(-1).cumsum(-1)[..., :-1] < marks[..., None, None]).sum(-1)
+    latent = latents.take_along_dim(cluster[..., None, None], -1).squeeze(-1)
+    members = 0.5 * gram[..., -1, -1] - heights.logsumexp(-1) + factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
     energy = members.sum(-1) + (profile * used).flatten(2).sum(-1) + 0.5 * shared.drift.whiten(u).square().sum(-1)
     if batch.anchors.numel():
         energy = energy + 0.5 * _anchor_misfit(shared, batch, table).square().sum(-1)
@@ -151,16 +165,21 @@ def adapted(reach: Tensor, accepted: Tensor) -> Tensor:
     return (reach * REACH_GROWTH).where(accepted, reach * REACH_SHRINKAGE).clamp(LEAST_REACH, 1)
 
 
-def draw(shared: Shared, problem: Problem, modes: Tensor, energy: Tensor, departures: Tensor) -> Trial:
+def draw(
+    shared: Shared, problem: Problem, modes: Tensor, energy: Tensor, departures: Tensor, marks: Tensor | None = None
+) -> Trial:
     """The series under warps drawn about their modes. Where the quadratic fails, a draw is pulled back."""
     moves = departures @ shared.drift.root.T
-    trial = evaluate(shared, problem, modes + moves)
+    trial = evaluate(shared, problem, modes + moves, marks)
     expected = 0.5 * max(shared.drift.size, 1)
     excess = (trial.energy - energy) / expected
     draws, clocks = (excess > TOLERATED).nonzero().T
     if len(clocks):
         pulled = modes.expand_as(moves)[draws, clocks] + moves[draws, clocks] * excess[draws, clocks, None].rsqrt()
-        for old, new in zip(trial, evaluate(shared, problem.take(clocks), pulled[None]), strict=True):
+        again = evaluate(
+            shared, problem.take(clocks), pulled[None], None if marks is None else marks[None, draws, clocks]
+        )
+        for old, new in zip(trial, again, strict=True):
             old[draws, clocks] = new[0]
     return trial
 

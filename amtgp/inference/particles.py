@@ -17,6 +17,7 @@ from fpdgp.prediction import Mixture
 
 PAIRS = 36  # Of opposite draws. With as many as the drift has values, their covariance is exact.
 COUNT = 2 * PAIRS
+STRIDES = (19, 29)  # Through the particles, for their clusters and their tails. They share no factor with the count.
 WORKSPACE = 2**17  # Particles times points, at once.
 TAIL = 5.0  # Each particle's variance has its own factor, so that together they make a Student's t of this order.
 FAR = (1e2, 1e4, 1e6)  # Factors on the variance for wild misses,
@@ -53,8 +54,9 @@ class Particles:
         rows = torch.searchsorted(owners.contiguous(), clocks) + rank
         departures = departures.gather(1, rows.unsqueeze(-1).expand(-1, -1, shared.drift.size))
         size, parts = max(1, WORKSPACE // problem.batch.x.numel()), []
-        for some, moves in zip(rows.split(size), departures.split(size), strict=True):
-            trial = newton.draw(shared, problem, peaks.u[0, some], peaks.energy[0, some], moves)
+        levels = _levels(STRIDES[0]).to(modes)[:, None].expand_as(rows)
+        for some, moves, own in zip(rows.split(size), departures.split(size), levels.split(size), strict=True):
+            trial = newton.draw(shared, problem, peaks.u[0, some], peaks.energy[0, some], moves, own)
             parts.append((shared.drift.end(trial.path).values, trial.latent, trial.latent_root))
         values, self.latent, self.latent_root = (torch.cat(field) for field in zip(*parts, strict=True))
         self.table = WarpTable(shared.drift.knots, values)
@@ -165,10 +167,13 @@ def _scatter(weights: Tensor, means: Tensor) -> Tensor:
 @cache
 def tails() -> Tensor:
     """The factor on each particle's variance."""
-    # A stride that shares no factor with the count spreads the large factors over the modes.
-    levels = ((torch.arange(COUNT, device="cpu") * 29) % COUNT + 0.5).double() / COUNT
-    factors = torch.from_numpy(1 / scipy.special.chdtri(TAIL, levels.numpy()))
+    factors = torch.from_numpy(1 / scipy.special.chdtri(TAIL, _levels(STRIDES[1]).numpy()))
     return factors / factors.mean()
+
+
+def _levels(stride: int) -> Tensor:
+    """A probability for each particle. They are evenly spaced, in an order that spreads them over the modes."""
+    return ((torch.arange(COUNT, device="cpu") * stride) % COUNT + 0.5).double() / COUNT
 
 
 @cache

@@ -16,6 +16,7 @@ STEPS = 12  # Of Gauss-Newton, at most.
 SETTLED = 1.0  # A mode is found when the next step promises less than this, in nats.
 HOPELESS = 12.0  # A candidate is dropped if it would be so far behind the best
 OPTIMISM = 1.5  # after gaining so many times what its next step promises.
+ASTRAY = 2.0  # A start is dropped at once if it is further behind still, by so many nats a point.
 DISTINCT = 16.0  # Modes closer than this squared distance, in standard deviations, are one.
 RESCALED = 0.5  # A clock climbs again if the log of a series' scale has moved by more than this.
 NEGLIGIBLE = 1e-4  # Modes of less weight are dropped.
@@ -122,26 +123,41 @@ def _starts(shared: Shared, batch: Batch, incumbent: Tensor | None) -> tuple[Ten
 def _climb(shared: Shared, problem: Problem, u: Tensor, owners: Tensor, steps: int) -> Candidates:
     """Gauss-Newton steps from every start, dropping those that fall behind. Work goes only to those still moving."""
     part = problem.take(owners)
-    found = Candidates.at(shared, part, newton.evaluate(shared, part, u[None]), owners)
+    trial = newton.evaluate(shared, part, u[None])
+    behind = trial.energy[0] - _least(problem, owners, trial.energy[0]) - HOPELESS
+    if len(kept := (behind <= ASTRAY * part.batch.used.sum((1, 2, 3))).nonzero()[:, 0]) < len(owners):
+        owners, part, trial = owners[kept], part.take(kept), trial.take(kept)
+    found = Candidates.at(shared, part, trial, owners)
     reach = torch.ones_like(found.energy)
     for _ in range(steps):
         promise = found.gain * reach
-        best = torch.full_like(problem.scale[:, 0, 0], torch.inf).scatter_reduce_(0, found.owners, found.energy, "amin")
-        kept = (found.energy - OPTIMISM * promise <= best[found.owners] + HOPELESS).nonzero()[:, 0]
+        kept = (found.energy - OPTIMISM * promise <= _least(problem, found.owners, found.energy) + HOPELESS).nonzero()[
+            :, 0
+        ]
         found, reach = found.take(kept), reach[kept]
         rows = (promise[kept] > SETTLED).nonzero()[:, 0]
         if not len(rows):
             break
         part, moves = problem.take(found.owners[rows]), reach[rows, None] * (found.step[rows] @ shared.drift.root.T)
         trial = newton.evaluate(shared, part, (found.u[rows] + moves)[None])
-        accepted = trial.energy[0] < found.energy[rows]
+        fall = found.energy[rows] - trial.energy[0]
+        accepted = fall > 0
         reach[rows] = newton.adapted(reach[rows], accepted)
-        if len(taken := accepted.nonzero()[:, 0]):
+        # Where the quadratic kept its promise, the mode is reached and that quadratic still serves.
+        arrived = accepted & ((fall - found.gain[rows]).abs() < SETTLED)
+        done = rows[arrived]
+        found.u[done], found.energy[done], found.gain[done] = trial.u[0, arrived], trial.energy[0, arrived], 0
+        if len(taken := (accepted & ~arrived).nonzero()[:, 0]):
             if len(taken) < len(rows):
                 rows, part, trial = rows[taken], part.take(taken), trial.take(taken)
             for old, new in zip(found, Candidates.at(shared, part, trial, found.owners[rows]), strict=True):
                 old[rows] = new
     return found
+
+
+def _least(problem: Problem, owners: Tensor, energy: Tensor) -> Tensor:
+    """For each candidate, the least energy on its clock."""
+    return torch.full_like(problem.scale[:, 0, 0], torch.inf).scatter_reduce_(0, owners, energy, "amin")[owners]
 
 
 def _weigh(shared: Shared, found: Candidates) -> Placement:

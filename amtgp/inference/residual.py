@@ -18,6 +18,10 @@ FIRST_MISFIT = 0.03  # Added to the first guess of the noise, for what the start
 ABSENT = -60.0  # The log variance of a residual that is turned off.
 DITHER = 0.01  # Noise of this share of the residual's mean square is added, or noise-free data would set the kernel
 # by its finest wiggles, which say nothing about gaps.
+# The bound likes a slight residual even where warps are the truth, and it then blurs them. So it must earn its place:
+THRIFT = 0.02  # each part pays this, in nats a point, for each e-fold of its variance
+FADED = 0.1  # above this share of the noise,
+SLIGHT = 0.01  # while the whole is under both the noise and this share of the data's variance.
 PROFILE = Hyper(0.0, 3.0, -4.0, 4.0)
 PROFILE_WALK = 0.04  # The profile's change from one node to the next has a Student's t prior of this scale,
 PROFILE_TAIL = 2.0  # and this order: it is flat, but for a few steps.
@@ -53,14 +57,17 @@ class ResidualLearner:
         self._taps = by_channel(self.spline.taps(times), len(self.spline))
         return (-self._read(self.profile.value)).exp() * problem.scale.rsqrt().unsqueeze(-1)
 
-    def update(self, problem: Problem, residuals: Tensor, normals: Tensor, *, kernel: bool, profile: bool) -> None:
+    def update(
+        self, problem: Problem, residuals: Tensor, normals: Tensor, *, kernel: bool, thrift: bool, profile: bool
+    ) -> None:
         """A step on draws of the residual times ``weights``. The noise always moves; the rest if asked."""
         used = problem.batch.used
         if self.present:
             self.dither = DITHER * _channel_mean(residuals.square().mean(0), used)
         added = self.dither.sqrt()[:, None] * normals
         free = (torch.arange(len(RESIDUAL), device=used.device) == NOISE) | (kernel and self.present)
-        self._descend(covariance_gradient(self.blocks, self._roots, residuals + added), free)
+        penalty = self._thrift() * used.sum((0, 1, 3))[:, None] * thrift
+        self._descend(covariance_gradient(self.blocks, self._roots, residuals + added), free, penalty)
         if not (profile and self.present):
             return
 
@@ -75,6 +82,13 @@ class ResidualLearner:
         level = _channel_mean(self._read(self.profile.value)[0], used)[:, None]  # It belongs to the variances.
         self.profile.value -= level
         self.kernel.value[:, : NOISE + 1] += 2 * level
+
+    def _thrift(self) -> Tensor:
+        """What is added, for each point, to the loss's gradient in the kernel's parameters."""
+        variances, noise = self.kernel.value[:, : NOISE + 1].exp().split(NOISE, 1)
+        size = variances.sum(1, keepdim=True) / noise.clamp_max(SLIGHT)
+        slopes = THRIFT * variances / (variances + FADED * noise) / (1 + size**4)
+        return torch.nn.functional.pad(slopes, (0, len(RESIDUAL) - NOISE))
 
     def _read(self, values: Tensor) -> Tensor:
         return self._taps.read(values.reshape(-1, 1))[..., 0]

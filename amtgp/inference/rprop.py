@@ -34,15 +34,18 @@ class Rprop:
             self.value[..., self.names.index(name)] = self.centre[self.names.index(name)] = value
 
     def track(self, function: Callable[[Tensor], Tensor]) -> tuple[Tensor, Callable[..., None]]:
-        """``function`` of the parameters, and what takes a step given a loss's gradient in that value."""
+        """``function`` of the parameters, and what takes a step given a loss's gradient in that value.
+
+        A ``penalty`` adds to the gradient in the parameters.
+        """
         with torch.enable_grad():
             parameters = self.value.clone().requires_grad_()
             output = function(parameters)
 
-        def descend(gradient: Tensor, free: Tensor | bool = True) -> None:
+        def descend(gradient: Tensor, free: Tensor | bool = True, penalty: Tensor | float = 0.0) -> None:
             with torch.enable_grad():  # By way of a scalar: given grad_outputs, autograd spends 0.5 s loading SymPy.
                 loss = (output * gradient).sum()
-            self.update(torch.autograd.grad(loss, parameters)[0], free)
+            self.update(torch.autograd.grad(loss, parameters)[0] + penalty, free)
 
         return output.detach(), descend
 

@@ -38,7 +38,8 @@ def proposals(shared: Shared, batch: Batch) -> tuple[Tensor, Tensor]:
     for _ in range(PROPOSALS):
         least, best = costs.min(1)
         picks.append(torch.stack([clocks, best])[:, least < limit])
-        costs = costs.where((ends - ends[best, None]).abs().amax(-1) > APART, torch.inf)
+        first, last = ((end - end[best, None]).abs() > APART for end in ends.T)
+        costs = costs.where(first | last, torch.inf)
     owners, chosen = torch.cat(picks, 1)
     pairs = _bend(batch.take(owners), ends[chosen], curves, shapes[owners, :, chosen], float(shared.lengthscale))
     return anchored(shared.drift, batch.anchors[owners], shared.landmarks, *pairs), owners
@@ -55,8 +56,8 @@ def _prior_cost(shared: Shared, batch: Batch, ends: Tensor) -> Tensor:
     extent = batch.extent()
     features = shared.drift.spline.basis(extent) @ shared.drift.root
     covariance = features @ features.mT + LEEWAY**2 * torch.eye(2).to(ends)
-    moves = ends - extent[:, None]
-    costs = (TAIL / 2 + 1) * (((moves @ torch.linalg.inv(covariance)) * moves).sum(-1) / TAIL).log1p()
+    moves = ends.T - extent.unsqueeze(-1)
+    costs = (TAIL / 2 + 1) * (((torch.linalg.inv(covariance) @ moves) * moves).sum(1) / TAIL).log1p()
     shares = (batch.anchors - extent[:, :1]) / extent.diff()
     misses = torch.lerp(ends[:, :1], ends[:, 1:], shares[:, None]) - shared.landmarks
     return costs + (misses / LEEWAY).square().log1p().nansum(-1)

@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from amtgp.inference.clusters import Clusters
 from amtgp.inference.drift import Drift, inducing_points
 from amtgp.inference.template import Statistics, Template, solve
 from amtgp.kernels.covariances import NOISE, STIFFNESS, drift_covariance, template_covariance
@@ -46,8 +47,9 @@ class Shared:
         mean: of the template, as in ``Template``.
         covariance: of the template.
         profile: ``channels x nodes``, the log size of the residual and the noise along the common clock.
-        latent_mean: the prior of a latent position.
-        latent_covariance: the same.
+        centres: of the latent positions' prior, as in ``Clusters``.
+        shares: the same.
+        within: the same.
         doubt: ``channels x factors x factors``, the precision that the template's uncertainty adds to a latent
             position, for each point of a series.
         typical: for each channel, the mean over series of the log mean square of the whitened residual.
@@ -67,8 +69,9 @@ class Shared:
     mean: Tensor
     covariance: Tensor
     profile: Tensor
-    latent_mean: Tensor
-    latent_covariance: Tensor
+    centres: Tensor
+    shares: Tensor
+    within: Tensor
     doubt: Tensor
     typical: Tensor
     dither: Tensor
@@ -104,10 +107,17 @@ class Shared:
         learnt = self.residual_parameters[:, NOISE].exp()
         return torch.maximum(learnt - self.dither, LEAST_REAL_NOISE * learnt)
 
+    @property
+    def clusters(self) -> Clusters:
+        """The prior of a latent position."""
+        return Clusters(self.centres, self.shares, self.within)
+
     @cached_property
-    def latent_precision(self) -> Tensor:
-        """The inverse of ``latent_covariance``."""
-        return torch.linalg.inv(self.latent_covariance)
+    def natural_prior(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The precision within a cluster; and for each, the precision times its centre, and the energy at zero."""
+        precision = torch.linalg.inv(self.within)
+        shifts = self.centres @ precision
+        return precision, shifts.T, 0.5 * (shifts * self.centres).sum(1) - self.shares.log()
 
     def refitted(self, sums: Statistics) -> "Shared":
         """With the best template for these statistics."""

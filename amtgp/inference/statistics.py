@@ -1,47 +1,15 @@
 """Expectations over the warps and the latent positions: the series-level bound, less its KL terms."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from amtgp.inference.newton import Problem, Trial
+from amtgp.inference.draws import Draws
+from amtgp.inference.newton import Problem
 from amtgp.inference.template import Statistics
 from amtgp.kernels.spline import Spline, Taps
 
 STRETCH = 16  # Blocks of points whose products are formed together.
-
-
-class Draws(NamedTuple):
-    """Draws of the warps, each with the latent positions given it. Every field starts with ``draws x clocks``.
-
-    Attributes:
-        times: the points on the common clock.
-        weights: the inverse size of the residual at each point.
-        latent: the mean of each member's latent position.
-        latent_covariance: its covariance.
-    """
-
-    times: Tensor
-    weights: Tensor
-    latent: Tensor
-    latent_covariance: Tensor
-
-    @classmethod
-    def of(cls, trial: Trial) -> "Draws":
-        """Those of a trial."""
-        return cls(trial.times, trial.weights, trial.latent, torch.cholesky_inverse(trial.latent_root))
-
-    def rotated(self, matrix: Tensor) -> "Draws":
-        """With ``matrix @ z`` for each position z."""
-        return self._replace(
-            latent=self.latent @ matrix.T, latent_covariance=matrix @ self.latent_covariance @ matrix.T
-        )
-
-    def second_moments(self) -> Tensor:
-        """E[zzᵀ]."""
-        return self.latent_covariance + self.latent.unsqueeze(-1) * self.latent.unsqueeze(-2)
 
 
 def gather(spline: Spline, problem: Problem, draws: Draws) -> Statistics:

@@ -3,19 +3,21 @@
 import math
 import threading
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from amtgp.data.collection import CLOCK_POINTS, Collection
-from amtgp.inference import race, statistics
+from amtgp.data.collection import CLOCK_POINTS, Batch, Collection
+from amtgp.inference import placing, race, statistics
 from amtgp.inference.fitted import Fitted
 from amtgp.inference.shared import Settings
 from amtgp.inference.template import Statistics
+from amtgp.inference.workers import side_by_side
 
-SAMPLE_POINTS = 12_000  # The padded points from which the shared parts are learnt,
+SAMPLE_POINTS = 9_000  # The padded points from which the shared parts are learnt,
 SAMPLE_CLOCKS = 16  # on at least so many clocks; longer series are thinned.
 BAR = {"delay": 5.0, "mininterval": 1.0, "leave": False}  # Progress is shown only for a long fit.
 
@@ -75,12 +77,20 @@ def place(state: Training, progress: bool, checkpoint: Callable[[], None], *, di
     if distributed:
         batches = batches[torch.distributed.get_rank() :: torch.distributed.get_world_size()]
     batches = [batch for batch in batches if not fitted.weights[batch, 0].all()]
-    for batch in _Bar(batches, desc="Placing series", unit="batch", disable=not progress, **BAR):
-        problem, trial = fitted.place(batch, state.incumbents[batch] if sampled[batch[0]] else None)
-        if partial:
-            sums = statistics.gather(fitted.shared.spline, problem, statistics.Draws.of(trial))
-            state.sums = sums if state.sums is None else sums.blend(state.sums, 1, 1)
-        checkpoint()
+
+    def work(clocks: Tensor) -> tuple[Batch, Tensor, placing.Placement, Statistics | None]:
+        incumbent = state.incumbents[clocks] if sampled[clocks[0]] else None
+        problem, trial, placement = placing.place(fitted.shared, collection.batch(clocks), incumbent)
+        sums = statistics.gather(fitted.shared.spline, problem, trial.draws()) if partial else None
+        return problem.batch, problem.scale, placement, sums
+
+    with closing(side_by_side(work, batches)) as results:
+        bar = _Bar(batches, desc="Placing series", unit="batch", disable=not progress, **BAR)
+        for clocks, (batch, scale, placement, sums) in zip(bar, results, strict=True):
+            fitted.record(clocks, batch, scale, placement)
+            if sums is not None:
+                state.sums = sums if state.sums is None else sums.blend(state.sums, 1, 1)
+            checkpoint()
     if distributed:
         _share(state, partial)
     if state.sums is not None:

@@ -15,6 +15,7 @@ from fpdgp.gaussian import root
 
 LAGS = (128, 90, 64, 45, 32, 23, 16, 12, 9, 7, 6, 5, 4, 3, 2, 1)
 WILD_NOISE = 1e6  # An outlier keeps its place, with so much noise that it says nothing.
+CACHED = 2**17  # Lags whose covariance is worked out at once, so that its many steps stay in the cache.
 RESOLUTION = 1e-11  # Lags closer than this are the same.
 
 
@@ -55,11 +56,13 @@ class Blocks(NamedTuple):
     def covariance(self, parameters: Tensor) -> Tensor:
         """That of each window, padding included, from ``channels x 7`` parameters."""
         if self.which is None:
-            matrix = residual_covariance(parameters[:, None, None, None], self.lags)
+            parts = self.lags.split(max(1, CACHED // self.lags[0].numel())) if self.lags.is_cpu else [self.lags]
+            matrix = torch.cat([residual_covariance(parameters[:, None, None, None], part) for part in parts])
         else:
             table = residual_covariance(parameters[:, None], self.lags).flatten()
             matrix = table.gather(0, self.which.flatten()).view(self.which.shape)
-        return matrix + torch.diag_embed(self.noise + parameters[:, NOISE, None, None].exp())
+        matrix.diagonal(dim1=-2, dim2=-1).add_(self.noise + parameters[:, NOISE, None, None].exp())
+        return matrix
 
     def inverse_roots(self, covariance: Tensor) -> Tensor:
         """L⁻¹ for each window, with zeros for the padding."""

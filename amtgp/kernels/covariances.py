@@ -33,7 +33,7 @@ DRIFT = {
     "stretch": Hyper.positive(0.05, 2.0, 1e-4, 1.0),
     "slow": Hyper.positive(0.03, 2.0, 1e-4, 0.5),
     "fast": Hyper.positive(0.02, 2.0, 1e-4, 0.3),
-    "fast_length": Hyper.positive(0.2, 0.7, 0.08, 0.5),
+    "fast_length": Hyper.positive(0.2, 0.7, 0.08, 0.24),  # Any longer, and it would only repeat the slow bends.
     "pivot": Hyper(0.0, 1.0, -1.5, 1.5),  # The time that a stretch leaves in place.
     "growth": Hyper(0.0, 0.4, -1.5, 1.5),  # The bends' size varies as exp(growth · time).
 }

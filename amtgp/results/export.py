@@ -82,14 +82,15 @@ def as_gpytorch(fitted: Fitted) -> tuple[AlignedMTGP, SeriesLikelihood]:
 
 def _copy_series(fitted: Fitted, model: AlignedMTGP, warp: FlowWarp) -> None:
     shared, collection, latents = fitted.shared, fitted.collection, model.covar_module.latents
-    latents.prior_mean.copy_(shared.latent_mean)
-    latents.prior_root.copy_(root(shared.latent_covariance))
+    mean, covariance = shared.clusters.moments()
+    latents.prior_mean.copy_(mean)
+    latents.prior_root.copy_(root(covariance))
     whiten = partial(torch.linalg.solve_triangular, latents.prior_root, upper=False)
     for clocks in collection.split(torch.arange(len(fitted.modes), device=fitted.modes.device)):
         problem, members = fitted.problem(clocks), collection.members(clocks)
         trial = newton.evaluate(shared, problem, fitted.modes[None, clocks, 0])
         real, own = members >= 0, members[members >= 0]
-        latents.variational_mean[own] = whiten((trial.latent[0][real] - shared.latent_mean).T).T
+        latents.variational_mean[own] = whiten((trial.latent[0][real] - mean).T).T
         latents.variational_root[own] = whiten(root(torch.cholesky_inverse(trial.latent_root[0][real])))
         if shared.drift.size:
             laplace = newton.linearise(shared, problem, trial)

@@ -156,6 +156,8 @@ class Result:
         - ``amplitude``: the size of its shape, relative to the mean.
         - ``misfit``: its distance from the nearest other shape, relative to the median. Look at any above 3.
         - ``noise``: the standard deviation of its noise; ``points`` and ``outliers`` are counts.
+
+        A series with too few points to tell has a delay and misfit of 0 and a duration of 1.
         """
         return tables.series(self)
 

@@ -63,7 +63,7 @@ class Survey:
             values = batch.y - residual
             self.fitted[batch.source[batch.seen]] = values[batch.seen]
             unwarped = shared.values(common(batch.x), trial.latent[0])
-            typical = shared.values(trial.times[0], shared.latent_mean.expand_as(trial.latent[0]))
+            typical = shared.values(trial.times[0], (shared.shares @ shared.centres).expand_as(trial.latent[0]))
             noise = batch.noise + shared.noise[:, None] / trial.weights[0].square()
             parts = torch.stack([(values - unwarped).square(), (values - typical).square(), residual.square(), noise])
             sums, counts = (parts * batch.used).sum(-1), batch.used.sum(-1)
@@ -121,4 +121,4 @@ class Survey:
             distances = torch.cdist(positions[rows], positions[peers]).where(rows[:, None] != peers, torch.inf)
             nearest.append(distances.amin(1).nan_to_num(posinf=0))
         squares = self.differences.residual + torch.cat(nearest).square() + 1e-12
-        return (squares / squares[real].median()).sqrt().where(self.counts > 0, torch.nan)
+        return (squares / squares[real].median()).sqrt() * (self.counts > 0)

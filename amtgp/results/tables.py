@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 MAX_SIMILARITY = 10_000  # Series in a similarity matrix.
 HELPED = 0.15  # The share of timing in the differences between series from which alignment counts as helpful.
+INSTANT = 1e-12  # A series whose standard times spread less than this has one time.
 BAD_FIT = 3.0  # The misfit from which a series is named in the summary.
 
 
@@ -50,7 +51,7 @@ def series(result: "Result") -> "pd.DataFrame":
     x, t = collection.x, passage.centre(collection.x)
 
     def mean(values: torch.Tensor) -> torch.Tensor:
-        return values.new_zeros(len(counts)).index_add_(0, owner, values) / counts
+        return values.new_zeros(len(counts)).index_add_(0, owner, values) / counts.clamp_min(1)
 
     def spread(values: torch.Tensor) -> torch.Tensor:
         return mean((values - mean(values)[owner]).square()).sqrt()
@@ -59,8 +60,8 @@ def series(result: "Result") -> "pd.DataFrame":
     columns = {
         "points": counts,
         "delay": schema.x_scale * mean(x - t),
-        "duration": spread(x) / spread(t),
-        "amplitude": sizes / sizes[counts > 0].mean(),
+        "duration": (spread(x) / spread(t)).where(spread(x) > INSTANT, 1),
+        "amplitude": (sizes / sizes[counts > 0].mean()).nan_to_num(1),
         "misfit": survey.misfit(),
         "outliers": torch.zeros_like(counts).index_add_(0, owner, collection.wild.long()),
     }
@@ -94,7 +95,7 @@ def summary(result: "Result") -> str:
         f"{state} after {len(result.history)} rounds.",
         f"Alignment {verdict}: the series differ by timing {timing:.0%}, amplitude {amplitude:.0%}, noise {noise:.0%}.",
     ]
-    misfit = survey.misfit().nan_to_num()
+    misfit = survey.misfit()
     if bad := [schema.tasks[n] for n in misfit.argsort(descending=True)[: int((misfit > BAD_FIT).sum())].tolist()]:
         lines.append(f"Unlike the others: {listing(bad)}.")
     if outliers := int(fitted.collection.wild.sum()):

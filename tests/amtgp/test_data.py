@@ -153,6 +153,7 @@ def test_awkward_series_give_sound_results(case):
     wide = np.linspace(-3, 12, 40)
     assert np.isfinite(result.predict(wide).interval()).all()
     assert (np.diff(result.warp(wide).mean) > 0).all()
+    assert np.isfinite(result.series().to_numpy()).all()
     assert f"{len(times)} series" in repr(result)
 
 

@@ -48,7 +48,7 @@ def test_series_outside_the_sample_are_aligned_too(whole):
 
 
 def test_an_interrupted_fit_is_usable_and_resumes_to_the_same_result(whole, monkeypatch, tmp_path):
-    interrupt(monkeypatch, fitted.Fitted, "place", 5)
+    interrupt(monkeypatch, fitted.Fitted, "record", 5)
     with pytest.warns(UserWarning, match="interrupted"):
         early = fit(checkpoint=tmp_path / "state")
     assert not early.converged
