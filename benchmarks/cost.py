@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import gpytorch
-import numpy as np
 import pandas as pd
 import torch
 

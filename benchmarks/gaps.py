@@ -1,4 +1,4 @@
-"""Fill a hidden fifth of every series: the defaults against a GP for each series, and against themselves less a part."""
+"""Fill a hidden fifth of every series: the defaults against a GP each, or against themselves less one part."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -32,8 +32,9 @@ AVERAGE_FROM = 16  # The template's statistics become a running average.
 ROUNDS = (22, 60)  # The fewest and the most.
 WINDOW = 3  # Learning stops when the bound's mean over so many rounds has risen by less than
 TOLERANCE = 0.01  # this, in nats a point, since the window before.
-SEARCH_STEPS = 6
-LEAST_SPAN = 0.1
+RIGID = 1e-3  # The size of each part of a rigid drift.
+SEARCH_STEPS = 6  # Of Gauss-Newton, in a search.
+LEAST_SPAN = 0.1  # Of the template, for series that are each a single time.
 FIXED = 0.05  # A landmark that is within this of its mean in every series is at one time.
 FIRST_DRIFT = 0.03  # Added to the spread of the first shifts and stretches.
 
@@ -56,10 +57,12 @@ class Origin(NamedTuple):
     Attributes:
         affine: ``clocks x 2``, the offset and slope of each drift.
         one_shape: with one factor, so that the warps get the first chance at every difference.
+        rigid: with the warps held near the identity throughout.
     """
 
     affine: Tensor
     one_shape: bool = False
+    rigid: bool = False
 
 
 class Learner:
@@ -82,7 +85,9 @@ class Learner:
         self.drift_kernel = Rprop(covariances.DRIFT, x, 0.3)
         self.template_kernel = Rprop(covariances.TEMPLATE, x, 0.3)
         self.template_kernel.centre_on(length=math.log(self.lengthscale))
-        times = self._first_warps(origin.affine)
+        times, self.rigid = self._first_warps(origin.affine), origin.rigid
+        if origin.rigid:
+            self.drift_kernel.value[: covariances.STIFFNESS["free"]] = math.log(RIGID)
         self.spline = Spline(template.even_nodes(self._span(times, 0), self.lengthscale))
         self.residual = ResidualLearner(blocks, self.spline, self.lengthscale, noise, present=self.settings.residual)
         latent = start.latent_positions(batch, times, 1 if origin.one_shape else self._most_factors())[None]
@@ -198,7 +203,7 @@ class Learner:
     def _update_series(self, shared: Shared, problem: Problem, number: int) -> Shared:
         """A step for every warp, and fresh draws. The drift's kernel steps too."""
         batch, drift = self.batch, shared.drift
-        if number in SEARCH and drift.size:
+        if number in SEARCH and drift.size and not self.rigid:
             self.u = placing.likeliest(shared, problem, self.u, SEARCH_STEPS)
         trial = newton.evaluate(shared, problem, self.u[None])
         laplace = newton.linearise(shared, problem, trial)
@@ -220,7 +225,7 @@ class Learner:
             0.5 * (drift.whiten(self.u).square().sum() + spread.trace() - target.numel()) - laplace.log_volume().sum()
         )
         self.local_kl = warp_kl + shared.clusters.kl_divergence(self.draws)
-        if drift.size:
+        if drift.size and not self.rigid:
             _, descend = self.drift_kernel.track(self.settings.drift_covariance)
             # A landmark at one time in all series, such as a pinned end, is a condition and not evidence that warps
             # are small, so its own likelihood is taken out.

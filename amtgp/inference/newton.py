@@ -20,6 +20,7 @@ from fpdgp.gaussian import root
 ANCHOR_PRECISION = 1e8  # Of a landmark's place on the common clock.
 REACH_GROWTH, REACH_SHRINKAGE, LEAST_REACH = 2.0, 0.3, 1e-3
 TOLERATED = 3.0  # A draw is pulled towards its mode if it costs this many times what the quadratic expects.
+HEDGE = 6.0  # The evidence between clusters is divided by this, as it leaves out the error of their shapes and warps.
 POOLING = (8.0, 0.25)  # A series' scale is pooled with the others as by so many points, plus this share of its own.
 MOST_POOLING = (0.5, 16.0)  # But its log moves by at most the first plus the second over the number of points.
 UNPOOLED = 2.5  # A series whose log scale is further out than this is of another kind, and is pooled ever less.
@@ -122,7 +123,7 @@ def evaluate(shared: Shared, problem: Problem, u: Tensor, marks: Tensor | None =
     if marks is None:
         cluster = heights.argmax(-1)
     else:
-        cluster = (heights.softmax(-1).cumsum(-1)[..., :-1] < marks[..., None, None]).sum(-1)
+        cluster = ((heights / HEDGE).softmax(-1).cumsum(-1)[..., :-1] < marks[..., None, None]).sum(-1)
     latent = latents.take_along_dim(cluster[..., None, None], -1).squeeze(-1)
     members = 0.5 * gram[..., -1, -1] - heights.logsumexp(-1) + factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
     energy = members.sum(-1) + (profile * used).flatten(2).sum(-1) + 0.5 * shared.drift.whiten(u).square().sum(-1)

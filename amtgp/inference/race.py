@@ -14,6 +14,7 @@ from amtgp.inference import start
 from amtgp.inference.learning import Learner, Origin, Task
 from amtgp.inference.shared import Settings
 from amtgp.inference.whitening import Blocks
+from amtgp.kernels.covariances import NOISE
 
 DECIDED = 9  # After so many rounds only the leader and the matched learner go on.
 LAG = 0.25  # A learner is dropped once it is this far behind, in nats a point,
@@ -21,6 +22,8 @@ GRACE = (2, 5)  # after so many rounds: the first for the identity, the second f
 HEED = 0.15  # The weight, beside the bound, of the log density of hidden segments, which rests on few of them.
 SLIGHT = 0.25  # Warps that differ by less than this share of the lengthscale are alike.
 DOMINANT = 0.7  # If one shape holds this share of the energy, the others may be warps of it.
+UNRELATED = 0.08  # If the residual holds this share of the variance, a learner with no warps is tried too.
+CHANCE = 0.04  # It is allowed this much, in nats a point, which is what warps gain from chance likenesses.
 
 
 def leaders(batch: Batch, settings: Settings, landmarks: Tensor, seed: int) -> Iterator[tuple[Learner, bool]]:
@@ -47,8 +50,14 @@ def leaders(batch: Batch, settings: Settings, landmarks: Tensor, seed: int) -> I
             apart = (favourite.draws.times.mean(0) - leader.draws.times.mean(0))[batch.used].square().mean().sqrt()
             finalists = (leader, favourite) if apart > SLIGHT * task.lengthscale else (leader,)
             field = {rival: grace for rival, grace in field.items() if rival in finalists}
+    unshared = leader.shared.residual_parameters[:, :NOISE].exp().sum(1).min()
+    if unshared > UNRELATED and settings.warp != "none" and not landmarks.numel():
+        field[rigid := Learner(task, Origin(identity, rigid=True))] = DECIDED
+        while not rigid.finished:
+            yield leader, False
+            rigid.step()
     if settings.residual or len(field) > 1:
-        leader = max(field, key=lambda learner: _height(learner) + HEED * learner.calibrate())
+        leader = max(field, key=lambda learner: _height(learner) + HEED * learner.calibrate() + CHANCE * learner.rigid)
     yield leader, True
 
 

@@ -17,7 +17,7 @@ def side_by_side[Done](work: Callable[[Tensor], Done], batches: Sequence[Tensor]
     if workers < 2 or not batches[0].is_cpu:
         yield from map(torch.no_grad()(work), batches)
         return
-    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=[threads // workers])
+    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,))
     try:
         yield from pool.map(torch.no_grad()(work), batches)
     finally:

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import amtgp
+from benchmarks.peer_aligners import matching_error
 from benchmarks.series import SHAPES, bump, family, hide_segments, scores
 
 X = np.linspace(0, 1, 80)
@@ -28,6 +29,28 @@ def test_the_papers_series_are_filled_in_far_better_with_warps():
     assert aligned["SMSE"] < 0.6 * unaligned["SMSE"]
     assert aligned["NLPD"] < unaligned["NLPD"]
     assert aligned["coverage"] > 0.9
+
+
+def test_one_shape_does_not_stand_in_for_the_warps_of_another():
+    frame = amtgp.datasets.two_shapes(3)
+    result = fit(frame)
+    assert result.fitted.shared.shares.tolist() == [0.5, 0.5]
+    assert matching_error(frame.assign(group=frame["shape"]), result.warp(frame.x, frame.task).mean) < 0.07
+
+
+def test_a_new_series_that_could_be_either_shape_is_forecast_as_both():
+    signs, shifts = np.arange(12) % 2 * 2 - 1, np.linspace(-0.02, 0.02, 12)
+    values = noisy(
+        [bump(X, 0.2 + s, 0.05) + sign * bump(X, 0.7 + s, 0.08) for sign, s in zip(signs, shifts, strict=True)]
+    )
+    peaks = (
+        amtgp.fit(X, values)
+        .extend(X[:30], noisy(bump(X[:30], 0.2, 0.05), seed=1), task="new")
+        .predict(0.68, "new")
+        .sample(400)
+    )
+    assert np.mean(peaks > 0.5) == pytest.approx(0.5, abs=0.2)
+    assert np.mean(np.abs(peaks) < 0.5) < 0.1
 
 
 def test_matching_times_are_right_and_their_intervals_cover():

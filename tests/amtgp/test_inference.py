@@ -1,5 +1,7 @@
 """The parts of fit against dense algebra."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import scipy.integrate
@@ -8,8 +10,10 @@ import torch
 from amtgp.data.collection import Collection
 from amtgp.inference import newton
 from amtgp.inference.kriging import Points, error_covariance, krige
+from amtgp.inference.particles import widened, with_far_tails
 from amtgp.inference.whitening import Blocks, Whitener, covariance_gradient
 from amtgp.kernels.covariances import NOISE, residual_covariance, residual_spectrum
+from fpdgp.prediction import Mixture
 
 pytestmark = pytest.mark.usefixtures("double")
 PARAMETERS = torch.tensor([[0.3, 0.2, 0.5, 0.05, 0.2, 0.1, 1.0]], dtype=torch.float64).log()
@@ -78,9 +82,9 @@ def test_kriging_agrees_with_dense_conditioning(result):
 
 
 def test_energy_is_the_dense_density_with_the_position_integrated_out(result):
-    from dataclasses import replace
-
-    shared = replace(result.fitted.shared, doubt=0 * result.fitted.shared.doubt)
+    shared = result.fitted.shared
+    centres, shares = torch.cat([shared.centres, 0.98 * shared.centres]), torch.tensor([0.3, 0.7])
+    shared = replace(shared, doubt=0 * shared.doubt, centres=centres, shares=shares)
     batch = result.fitted.collection.batch(torch.tensor([2]), 16)
     problem = newton.Problem(batch, Whitener.of(batch, shared.residual_parameters), torch.full((1, 1, 1), 1.7))
     v, x = 0.3 * torch.randn(2, shared.drift.size), batch.x.flatten()
@@ -90,9 +94,17 @@ def test_energy_is_the_dense_density_with_the_position_integrated_out(result):
         curves, sizes = basis @ shared.mean[0].T, (basis @ shared.profile[0]).exp()
         residual = residual_covariance(shared.residual_parameters[0], (x[:, None] - x).abs())
         residual = residual + shared.residual_parameters[0, NOISE].exp() * torch.eye(16)
-        covariance = curves @ shared.latent_covariance @ curves.T + 1.7 * sizes.outer(sizes) * residual
-        density = torch.distributions.MultivariateNormal(curves @ shared.latent_mean, covariance).log_prob(
-            batch.y.flatten()
-        )
+        covariance = curves @ shared.within @ curves.T + 1.7 * sizes.outer(sizes) * residual
+        each = torch.distributions.MultivariateNormal(centres @ curves.T, covariance).log_prob(batch.y.flatten())
+        density = (each + shares.log()).logsumexp(0)
         exact.append((0.5 * own.square().sum() - density).item())
     assert trial.energy.diff(dim=0).item() == pytest.approx(np.diff(exact)[0], abs=1e-6)
+
+
+def test_widening_scales_the_variance_and_far_tails_bound_the_cost_of_a_miss():
+    mixture = Mixture(torch.rand(5, 3).softmax(0), torch.randn(5, 3), torch.rand(5, 3))
+    mean, variance = mixture.moments()
+    changed = with_far_tails(widened(mixture, torch.tensor(2.5), torch.tensor(0.1)))
+    torch.testing.assert_close(changed.moments(), (mean, 2.5 * variance + 0.1))
+    torch.testing.assert_close(changed.weights.sum(0), torch.ones(3))
+    assert (changed.log_prob(mean + 300 * variance.sqrt()) > -40).all()

@@ -41,7 +41,10 @@ def test_joint_draws_have_the_predictive_moments(result, noise):
     prediction = result.predict(x, 4, noise=noise)
     draws = prediction.sample(4000)
     assert (np.abs(draws.mean(0) - prediction.mean) < 0.07 * np.sqrt(prediction.variance)).all()
-    np.testing.assert_allclose(draws.std(0), np.sqrt(prediction.variance), rtol=0.15)
+    # The prediction knows the template's share of the variance from 36 pairs of draws, so to about 12% of its root.
+    errors = draws.std(0) / np.sqrt(prediction.variance) - 1
+    assert np.sqrt(np.mean(errors**2)) < 0.08
+    assert np.abs(errors).max() < 0.25
     if not noise:
         points = torch.tensor(x)[:, None]
         mean, variance, covariance = result.source(4).belief(points, points)
@@ -125,9 +128,10 @@ def test_new_series_leave_old_ones_untouched():
         extended.predict(x, 12).mean,
         atol=1e-6,
     )
+    forecast = extended.predict(x, 12).mean
     updated, whole = extended.extend("x", "y", task="task", data=own[own.x >= 0.4]), result.extend(own.x, own.y)
     np.testing.assert_allclose(updated.predict(x, 12).mean, whole.predict(x, 10).mean, atol=0.02)
-    assert scores(extended.predict(rest.x, rest.task), rest.y) == forecast
+    np.testing.assert_array_equal(extended.predict(x, 12).mean, forecast)
 
 
 def test_a_hidden_peak_may_be_anywhere_in_its_gap():

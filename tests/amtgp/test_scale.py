@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 import amtgp
 from amtgp.data import collection
 from amtgp.inference import fitted, learning, training
+from amtgp.inference.workers import side_by_side
 from benchmarks.series import family
 
 FRAME, X = family("two peaks", series=30, points=32), np.linspace(0, 1, 11)
@@ -45,6 +47,16 @@ def test_series_outside_the_sample_are_aligned_too(whole):
     true = FRAME.t.to_numpy().reshape(30, 32)
     peaks = [np.interp(0.3, clock, FRAME.x[:32]) for clock in true]
     assert whole.warp(peaks, np.arange(30)).mean.std() < 0.1 * np.std(peaks)
+
+
+def test_workers_keep_the_order_and_leave_the_threads_as_they_were():
+    threads, batches = torch.get_num_threads(), torch.arange(12.0).requires_grad_().split(1)
+    torch.set_num_threads(3)
+    doubled = torch.cat(list(side_by_side(lambda batch: 2 * batch, batches)))
+    with ThreadPoolExecutor() as pool:
+        found = torch.get_num_threads(), pool.submit(torch.get_num_threads).result()
+    torch.set_num_threads(threads)
+    assert (doubled.tolist(), doubled.requires_grad, found) == (list(range(0, 24, 2)), False, (3, 3))
 
 
 def test_an_interrupted_fit_is_usable_and_resumes_to_the_same_result(whole, monkeypatch, tmp_path):
