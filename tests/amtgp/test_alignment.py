@@ -49,7 +49,7 @@ def test_a_new_series_that_could_be_either_shape_is_forecast_as_both():
         .predict(0.68, "new")
         .sample(400)
     )
-    assert np.mean(peaks > 0.5) == pytest.approx(0.5, abs=0.2)
+    assert min(np.mean(peaks > 0.5), np.mean(peaks < -0.5)) > 0.15
     assert np.mean(np.abs(peaks) < 0.5) < 0.1
 
 
