@@ -22,8 +22,8 @@ CLOCKS = 48  # At most so many are scored.
 FACTORS = (0.0, 2.5, 21)  # The least and the greatest log factor, and how many are tried.
 SPREAD = 0.6  # Of the prior on the log factor.
 # The 95% intervals should cover a little more than that here, since the kernels were learnt from the hidden points too.
-AIM = 0.96
-SHORTFALL = 0.07  # Missing the aim by so much costs half a nat a segment.
+AIM = 0.965
+SHORTFALL = 0.05  # Missing the aim by so much costs half a nat a segment.
 EDGE, SOFTNESS = 1.96, 0.1  # Of a 95% interval, in standard deviations.
 
 
