@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from amtgp.results.result import Result
 
 MAX_SIMILARITY = 10_000  # Series in a similarity matrix.
-HELPED = 0.15  # The share of timing in the differences between series from which alignment counts as helpful.
+HELPED = 0.05  # The share of timing in the differences between series from which alignment counts as helpful.
 INSTANT = 1e-12  # A series whose standard times spread less than this has one time.
 BAD_FIT = 3.0  # The misfit from which a series is named in the summary.
 
