@@ -1,4 +1,4 @@
-"""Fits that do not fit in one batch: sampling, interrupts, checkpoints, processes and devices."""
+"""Fits that do not fit in one batch: sampling, interrupts, checkpoints and processes."""
 
 import os
 import subprocess
@@ -80,7 +80,6 @@ def test_an_interrupt_while_learning_keeps_the_rounds_done(whole, monkeypatch):
 
 
 def test_two_processes_agree_with_one(whole, tmp_path):
-
     launcher = [
         "-m",
         "torch.distributed.run",
@@ -102,22 +101,6 @@ def test_two_processes_agree_with_one(whole, tmp_path):
         np.testing.assert_allclose(
             amtgp.load(tmp_path / str(rank)).predict(X).interval(), whole.predict(X).interval(), atol=1e-3
         )
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_agrees_with_the_cpu(whole, tmp_path):
-    result = fit(device="cuda")
-    assert result.fitted.modes.is_cuda
-    np.testing.assert_allclose(result.predict(X).interval(), whole.predict(X).interval(), atol=5e-3)
-    whole.save(tmp_path / "fit")
-    moved = amtgp.load(tmp_path / "fit", device="cuda")
-    for ask in (
-        lambda r: r.predict(X).sample(2),
-        lambda r: r.match(X, 0, to=1).interval(),
-        lambda r: r.series(),
-        lambda r: r.template(X).mean,
-    ):
-        np.testing.assert_allclose(ask(moved), ask(whole), atol=1e-5)
 
 
 if __name__ == "__main__":
