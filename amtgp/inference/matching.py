@@ -13,6 +13,7 @@ STEP = 0.05  # Of the lattice.
 FINE = 4097  # Points at which a reference is tabulated.
 CELLS = 40  # Into which a series' own extent is cut.
 GAINS = (0.7, 1.4)  # How much a reference may be scaled to match.
+TIE = 1e-5  # The cost of (gain - 1)², which decides between references that differ only in size.
 LEVEL = 0.8  # The share of a difference in level that is forgiven.
 UNMATCHED = 0.5  # The share of its square that a value costs where the reference is unknown.
 FLAT = 0.1  # Added to a series' variance, so that a flat series does not match anything well.
@@ -67,8 +68,8 @@ def mismatch(batch: Batch, references: References, ends: Tensor) -> Tensor:
     ):
         share = LEVEL / (w @ known).clamp_min_(1e-9)
         sum_y, sum_r, sum_yy = wy @ known, w @ first, wyy @ known
-        cross = (wy @ first).addcmul_(share * sum_y, sum_r, value=-1)
-        own = (w @ second).addcmul_(share * sum_r, sum_r, value=-1).clamp_min_(1e-9)
+        cross = (wy @ first).addcmul_(share * sum_y, sum_r, value=-1).add_(TIE)
+        own = (w @ second).addcmul_(share * sum_r, sum_r, value=-1).add_(TIE)
         gain = (cross / own).clamp_(*GAINS)
         error = (sum_yy * (1 - UNMATCHED)).add_(total, alpha=UNMATCHED).addcmul_(share * sum_y, sum_y, value=-1)
         errors.append(error.addcmul_(gain, own.mul_(gain).sub_(cross, alpha=2)).sum(0))
@@ -85,8 +86,8 @@ def cost(relative: Tensor) -> Tensor:
 def _cells(batch: Batch) -> tuple[Tensor, Tensor]:
     """The mean of each cell, and weights that sum to 1 over a series: ``channels x series x CELLS``."""
     first, last = batch.extent()[:, None, None, :, None].unbind(-2)
-    # Just short of CELLS, so that points on a regular grid do not fall on an edge, where rounding would decide.
-    cell = ((batch.x - first) / (last - first).clamp_min(1e-9) * (CELLS - 1e-3) + 1e-4).long().clamp(0, CELLS - 1)
+    # Odd margins, so that points on a regular grid do not fall on an edge, where rounding would decide.
+    cell = ((batch.x - first) / (last - first).clamp_min(1e-9) * (CELLS - 1e-3) + 1.13e-4).long().clamp(0, CELLS - 1)
     used = batch.used.to(batch.y)
     counts, sums = (used.new_zeros(*cell.shape[:-1], CELLS).scatter_add_(-1, cell, v) for v in (used, used * batch.y))
     weights = counts / counts.sum(-1, keepdim=True).clamp_min(1)

@@ -9,6 +9,7 @@ from amtgp.kernels.covariances import Hyper
 
 GROWTH, SHRINKAGE = 1.2, 0.5
 RANGE = 50  # The largest step over the smallest.
+FLAT = 1e-5  # A smaller gradient, in nats, counts as none: its sign may be that of a rounding error.
 
 
 class Rprop:
@@ -51,7 +52,8 @@ class Rprop:
 
     def update(self, gradient: Tensor, free: Tensor | bool = True) -> None:
         """Descend a loss with this gradient plus the prior's, in the ``free`` parameters."""
-        signs = (gradient + (self.value - self.centre) / self.spread.square()).nan_to_num().sign() * free
+        gradient = (gradient + (self.value - self.centre) / self.spread.square()).nan_to_num()
+        signs = gradient.sign() * (gradient.abs() > FLAT) * free
         agreement = signs * self.signs
         steps = (self.steps * GROWTH).where(agreement > 0, (self.steps * SHRINKAGE).where(agreement < 0, self.steps))
         self.steps, self.signs = steps.clamp(self.largest / RANGE, self.largest), signs * (agreement >= 0)

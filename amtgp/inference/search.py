@@ -100,7 +100,10 @@ def _bend(batch: Batch, ends: Tensor, curves: Tensor, shapes: Tensor, lengthscal
 def _cheapest_path(costs: Tensor, places: Tensor) -> Tensor:
     """Viterbi's algorithm on ``paths x joints x states``. A move costs half the square of the change of place."""
     moves = 0.5 * (places.unsqueeze(-1) - places.unsqueeze(-2)).square()
-    total, origins = costs[:, 0] + 1e-3 * places.square(), []  # Ties go to the smaller offset.
+    # Where there are no data, paths tie. They go to the smaller offset, and then by a tilt and not by rounding.
+    tilt = torch.arange(1, costs.shape[1] + 1, dtype=costs.dtype, device=costs.device).sqrt()
+    costs = costs.addcmul(tilt[:, None], places.unsqueeze(1), value=1e-7)
+    total, origins = costs[:, 0] + 1e-3 * places.square(), []
     for joint in costs.unbind(1)[1:]:
         least, origin = (total.unsqueeze(-2) + moves).min(-1)
         total = least + joint
