@@ -26,8 +26,7 @@ class Conditioned(NamedTuple):
 
     def log_evidence(self) -> Tensor:
         """The log density of the data."""
-        log_scales = self.factor.diagonal(dim1=-2, dim2=-1).log()
-        return -(0.5 * self.whitened.square() + log_scales + 0.5 * math.log(2 * math.pi)).sum(-1)
+        return -0.5 * (self.whitened.square() + math.log(2 * math.pi)).sum(-1) - log_volume(self.factor)
 
     def solved(self) -> Tensor:
         """covariance⁻¹ (y - mean)."""
@@ -46,17 +45,21 @@ def condition(covariance: Tensor, residual: Tensor) -> Conditioned:
 
 def root(covariance: Tensor) -> Tensor:
     """A Cholesky factor, with the least jitter that gives one."""
+    jitters = list(JITTERS)
     factor, failed = torch.linalg.cholesky_ex(covariance)
-    for jitter in JITTERS:
-        if not failed.any():
-            break
+    while failed.any():
+        if not jitters:
+            raise ValueError("a covariance is not positive semi-definite")
         variances = covariance.diagonal(dim1=-2, dim2=-1).detach()
         scale = variances.amax(-1, keepdim=True).clamp_min(torch.finfo(covariance.dtype).tiny / JITTERS[0])
-        covariance = add_diagonal(covariance, jitter * scale * (failed > 0).unsqueeze(-1))
+        covariance = add_diagonal(covariance, jitters.pop(0) * scale * (failed > 0).unsqueeze(-1))
         factor, failed = torch.linalg.cholesky_ex(covariance)
-    if failed.any():
-        raise ValueError("a covariance is not positive semi-definite")
     return factor
+
+
+def log_volume(factor: Tensor) -> Tensor:
+    """The log determinant of a Cholesky factor. On a GPU, ``logdet`` would first spend a second compiling."""
+    return factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
 
 def add_diagonal(matrix: Tensor, values: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """The one prediction type: a mixture of Gaussians at each query point, evaluated lazily in chunks."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import torch
@@ -40,8 +41,7 @@ class Mixture(NamedTuple):
     def quantile(self, probability: float) -> Tensor:
         """The quantile at each point, by Newton's method inside a shrinking bracket."""
         scales = self.variances.sqrt().clamp_min(torch.finfo(self.means.dtype).tiny)
-        score = torch.special.ndtri(self.means.new_tensor(probability))
-        own = self.means + score * scales
+        own = self.means + NormalDist().inv_cdf(probability) * scales
         low, high = own.amin(0), own.amax(0)
         guess = (self.weights * own).sum(0)
         for _ in range(QUANTILE_STEPS):
@@ -94,8 +94,7 @@ class Prediction:
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level!r}")
         tail = (1 - level) / 2
-        ends = [torch.stack([mixture.quantile(tail), mixture.quantile(1 - tail)]) for _, mixture in self._chunks()]
-        lower, upper = torch.cat(ends, 1).reshape(2, *self.shape)
+        lower, upper = self._gather(lambda mixture, _: [mixture.quantile(tail), mixture.quantile(1 - tail)])
         return self._export(lower), self._export(upper)
 
     def log_prob(self, y: Any) -> Any:
@@ -104,8 +103,7 @@ class Prediction:
         if values.shape != self.shape:
             raise ValueError(f"y has shape {tuple(values.shape)}, but the prediction has shape {self.shape}")
         flat = values.flatten()
-        parts = [mixture.log_prob(flat[part].to(mixture.means)) for part, mixture in self._chunks()]
-        return self._export(torch.cat(parts).reshape(self.shape))
+        return self._export(self._gather(lambda mixture, part: [mixture.log_prob(flat[part].to(mixture.means))])[0])
 
     def sample(self, n: int, *, seed: int = 0) -> Any:
         """``n`` joint draws, one a row. The same seed gives the same draws."""
@@ -118,18 +116,25 @@ class Prediction:
 
     @cached_property
     def _moments(self) -> Tensor:
-        parts = [torch.stack(mixture.moments()) for _, mixture in self._chunks()]
-        return torch.cat(parts, 1).reshape(2, *self.shape)
+        return self._gather(lambda mixture, _: mixture.moments())
 
     @cached_property
     def _whole(self) -> Mixture:
         return self._mixture(slice(0, math.prod(self.shape)))
 
-    def _chunks(self) -> Iterator[tuple[slice, Mixture]]:
-        size = math.prod(self.shape)
-        if size <= CHUNK:
-            yield slice(0, size), self._whole
-            return
-        for start in range(0, size, CHUNK):
-            part = slice(start, min(start + CHUNK, size))
-            yield part, self._mixture(part)
+    def _gather(self, summarise: Callable[[Mixture, slice], Sequence[Tensor]]) -> Tensor:
+        """Some numbers for each point, ``numbers x shape``, from each chunk's mixture and its place."""
+        size, chunk = math.prod(self.shape), self._chunk()
+
+        def work(part: slice) -> Tensor:
+            return torch.stack(list(summarise(self._whole if size <= chunk else self._mixture(part), part)))
+
+        parts = [slice(start, min(start + chunk, size)) for start in range(0, max(size, 1), chunk)]
+        found = torch.cat(list(self._map(work, parts)), 1)
+        return found.reshape(len(found), *self.shape)
+
+    def _chunk(self) -> int:
+        return CHUNK
+
+    def _map(self, work: Callable[[slice], Tensor], parts: list[slice]) -> Iterable[Tensor]:
+        return map(work, parts)

@@ -46,7 +46,7 @@ class Proposal(NamedTuple):
     def log_density(self, z: Tensor) -> Tensor:
         """Up to a constant that all proposals share."""
         whitened = torch.linalg.solve_triangular(self.factor, (z - self.mean).T, upper=False)
-        return -0.5 * whitened.square().sum(0) - self.factor.diagonal().log().sum()
+        return -0.5 * whitened.square().sum(0) - gaussian.log_volume(self.factor)
 
 
 def sample(log_likelihood: LogLikelihood, size: int, seed: int, like: Tensor) -> Draws:

@@ -11,7 +11,7 @@ from torch import Tensor
 BLOCK = 16  # A padded series is a whole number of blocks.
 RUN = 4  # A thinned series keeps runs of neighbours, which show its noise.
 BATCH_POINTS = 2**15  # Padded points worked on at once: about what the processor's cache holds.
-ACCELERATED = 16  # How many times more on a GPU, where the cost is in the number of operations.
+ACCELERATED = 32  # How many times more on a GPU, where the cost is in the number of operations.
 CLOCK_POINTS = 64  # A clock costs about as much as this many points, however few it has.
 WILDEST = 30.0  # An outlier's value is cut here, in standard deviations.
 
@@ -133,7 +133,7 @@ class Collection:
 
     def split(self, clocks: Tensor, points: int | None = None) -> Iterator[Tensor]:
         """``clocks`` in groups of like size, so that a batch holds about ``points`` points and little padding."""
-        points = (points or BATCH_POINTS) * (1 if clocks.is_cpu else ACCELERATED)
+        points = at_once(points or BATCH_POINTS, clocks)
         members, lengths = self.sizes[clocks], self.lengths[clocks]
         kinds = members.log2().ceil() * 64 + (2 * lengths.log2()).ceil()
         for kind in kinds.unique():
@@ -156,6 +156,11 @@ class Collection:
     @cached_property
     def _by_clock(self) -> tuple[Tensor, Tensor]:
         return self.clock.argsort(stable=True), self.sizes.cumsum(0) - self.sizes
+
+
+def at_once(size: int, like: Tensor) -> int:
+    """How much to work on at once where ``like`` is, given the ``size`` that suits a CPU."""
+    return size if like.is_cpu else size * ACCELERATED
 
 
 def _padded[Length: (int, Tensor)](length: Length) -> Length:

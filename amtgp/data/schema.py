@@ -131,7 +131,7 @@ def extend(schema: Schema, old: Collection, records: Records) -> tuple[Schema, C
     again, given = torch.isin(old.rows // channels, series), ~y.isnan()
     olds = old.rows, old.x, old.y, old.noise
     fresh = [torch.cat([before[again], new[given]]) for before, new in zip(olds, (rows, x, y, noise), strict=True)]
-    ranks = torch.from_numpy(np.lexsort([part.cpu().numpy() for part in fresh[::-1]])).to(device)
+    ranks = _sorting(fresh)
     rows, x, y, noise = (part[ranks] for part in fresh)
     wild, _ = suspects(x, y, rows.bincount(minlength=len(numbers) * channels).view(-1, channels))
     pairs = zip((*olds, old.wild), (rows, x, y, noise, wild), strict=True)
@@ -175,6 +175,18 @@ def with_anchors(schema: Schema, collection: Collection, ends: bool, landmarks: 
             anchors[:, column].scatter_reduce_(0, owners, collection.x, reduction, include_self=False)
         anchors[anchors[:, 0] == anchors[:, 1], :2] = torch.nan
     return replace(collection, anchors=anchors)
+
+
+def _sorting(keys: list[Tensor]) -> Tensor:
+    """The order of points by their row, the first key, and then by each later key where they still tie."""
+    ranks = keys[0].argsort(stable=True)
+    same = keys[0][ranks].diff() == 0
+    for key in keys[1:]:
+        if (same & (key[ranks].diff() < 0)).any():  # Most data need no more sorting.
+            runs, order = torch.nn.functional.pad((~same).cumsum(0), (1, 0)), key[ranks].argsort(stable=True)
+            ranks = ranks[order[runs[order].argsort(stable=True)]]
+        same &= key[ranks].diff() == 0
+    return ranks
 
 
 def _channel_order(schema: Schema, records: Records) -> list[int]:

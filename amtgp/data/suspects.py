@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
-SPIKE = 8.0  # A spike departs from the running median by this many times the usual departure,
-ISOLATION = 0.25  # and its neighbours by at most this share of that.
-EXCESS = 5.0  # Or a point lies this many times further out than its series, and than any typical series, goes.
-WINDOW = 0.05  # Spikes of one sign within this share of the time range, in most series, are signal.
+ODD = 1 + 1e-6  # Whole numbers and grids can meet a round threshold exactly, and then rounding would decide.
+SPIKE = 8.0 * ODD  # A spike departs from the running median by this many times the usual departure,
+HEIGHT = 0.5 * ODD  # and by this share of how far a typical series goes,
+ISOLATION = 0.25 / ODD  # and its neighbours by at most this share of that.
+EXCESS = 5.0 * ODD  # Or a point lies this many times further out than its series, and than any typical series, goes.
+WINDOW = 0.05 * ODD  # Spikes of one sign within this share of the time range, in most series, are signal.
 
 
 def suspects(x: Tensor, y: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,7 +42,7 @@ def _in_channel(x: Tensor, y: Tensor, counts: Tensor) -> Tensor:
     rough = (y - (shifted(y, -1) + shifted(y, 1)) / 2).abs()
     usual = torch.maximum(_quantiles(rough, series, counts, 0.5), rough.median())
     calm = torch.maximum(shifted(departure, -1), shifted(departure, 1)) < ISOLATION * departure
-    spikes = calm & (departure > SPIKE * usual) & (departure > reach / 2)
+    spikes = calm & (departure > SPIKE * usual) & (departure > HEIGHT * reach)
     far = (distance > EXCESS * reach) & (distance > EXCESS * _quantiles(distance, series, counts, 0.9)) & (reach > 0)
     flags = (spikes | far) & (counts[series] > 4)
     recurring = torch.zeros_like(flags)

@@ -3,6 +3,7 @@
 No family of real series follows the model exactly, and what it gets wrong shows most in long gaps.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ SPREAD = 0.6  # Of the prior on the log factor.
 # The 95% intervals should cover a little more than that here, since the kernels were learnt from the hidden points too.
 AIM = 0.965
 SHORTFALL = 0.05  # Missing the aim by so much costs half a nat a segment.
-EDGE, SOFTNESS = 1.96, 0.1  # Of a 95% interval, in standard deviations.
+EDGE, SOFTNESS = math.log(0.975 / 0.025), 0.24  # Of a 95% interval, in log odds.
 
 
 class Check(NamedTuple):
@@ -62,7 +63,7 @@ def check(shared: Shared, batch: Batch, u: Tensor, scale: Tensor, seed: int) -> 
     mixture, added = particles.parts(points, noise)
     logs = torch.linspace(*FACTORS, dtype=u.dtype, device=u.device)
     shares = torch.stack([widened(mixture, factor, added).cdf(y) for factor in logs.exp()])
-    coverage = ((EDGE - torch.special.ndtri(shares.clamp(0, 1)).abs()) / SOFTNESS).sigmoid().mean(1)
+    coverage = ((EDGE - shares.clamp(0, 1).logit().abs()) / SOFTNESS).sigmoid().mean(1)
     shortfall = (AIM - coverage).clamp_min(0) / SHORTFALL
     factor = logs[(scored.any(-1).sum() * shortfall.square() + (logs / SPREAD).square()).argmin()].exp()
     return Check(factor, float(with_far_tails(widened(mixture, factor, added)).log_prob(y).mean()))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from amtgp.inference.draws import Draws
+from fpdgp.gaussian import log_volume, root
 
 MOST = 6
 SERIES = 3  # There are at least so many for each cluster.
@@ -55,10 +56,11 @@ class Clusters(NamedTuple):
 
     def kl_divergence(self, draws: Draws) -> Tensor:
         """Of the positions, each in its nearest cluster, from this prior; averaged over the draws of the warps."""
-        precision, departures = torch.linalg.inv(self.within), draws.latent.unsqueeze(-2) - self.centres
+        factor, departures = root(self.within), draws.latent.unsqueeze(-2) - self.centres
+        precision = torch.cholesky_inverse(factor)
         nearest = ((departures @ precision * departures).sum(-1) - 2 * self.shares.log()).amin(-1)
-        spread = (draws.latent_covariance * precision).sum((-2, -1)) - draws.latent_covariance.logdet()
-        return 0.5 * (nearest + spread - len(precision) + self.within.logdet()).mean(0).sum()
+        spread = (draws.latent_covariance * precision).sum((-2, -1)) - len(precision)
+        return (0.5 * (nearest + spread) + log_volume(factor) - log_volume(root(draws.latent_covariance))).mean(0).sum()
 
 
 def _memberships(points: np.ndarray) -> np.ndarray:

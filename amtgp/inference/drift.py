@@ -1,6 +1,6 @@
 """Warps in ``fit``: flows of a drift that is a spline through its inducing values."""
 
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from amtgp.kernels.spline import Spline, Taps
 from amtgp.warps.flow import trajectory
 from amtgp.warps.table import WarpTable, locate
-from fpdgp.gaussian import root
+from fpdgp.gaussian import log_volume, root
 
 REACH = 1.6  # Of the knots and the outermost inducing points; the data lie within 1.
 KNOTS = 97
@@ -20,23 +20,27 @@ CORRECTIONS = 2  # Of a drift that should carry given times to given targets.
 
 def inducing_points(like: Tensor) -> Tensor:
     """Where the drift's values are inferred."""
-    reach, count = INNER
-    outer = like.new_tensor(OUTER)
-    return torch.cat([-outer.flip(0), torch.linspace(-reach, reach, count, dtype=like.dtype).to(like), outer])
+    return _grids(like.dtype, like.device)[0].nodes
 
 
-def knots(like: Tensor) -> Tensor:
-    """Where warps are tabulated."""
-    return torch.linspace(-REACH, REACH, KNOTS, dtype=like.dtype).to(like)
+@cache
+@torch.inference_mode(False)  # They are kept, and may meet gradients later.
+def _grids(dtype: torch.dtype, device: torch.device) -> tuple[Spline, Tensor, Tensor]:
+    """The drift's spline, the knots at which warps are tabulated, and the spline's basis there."""
+    (reach, count), outer = INNER, torch.tensor(OUTER, dtype=dtype, device=device)
+    inner = torch.linspace(-reach, reach, count, dtype=dtype, device=device)
+    spline = Spline(torch.cat([-outer.flip(0), inner, outer]))
+    knots = torch.linspace(-REACH, REACH, KNOTS, dtype=dtype, device=device)
+    return spline, knots, spline.basis(knots)
 
 
 class Drift:
     """The prior of the inducing values u, and the warps that they give. Without a covariance nothing is warped."""
 
     def __init__(self, covariance: Tensor | None, like: Tensor) -> None:
-        self.spline, self.knots = Spline(inducing_points(like)), knots(like)
+        self.spline, self.knots, self.basis = _grids(like.dtype, like.device)
         self.root = like.new_zeros(len(self.spline), 0) if covariance is None else root(covariance)
-        self.basis = self.spline.basis(self.knots)
+        self.identity = torch.eye(self.size, dtype=like.dtype, device=like.device)
 
     @property
     def size(self) -> int:
@@ -49,13 +53,13 @@ class Drift:
 
     def prior_gradient(self, moments: Tensor, count: int) -> Tensor:
         """That of ``count`` KL divergences in the prior's covariance, given the sum of their E[vvᵀ]."""
-        return 0.5 * self._inverse_root.T @ (count * torch.eye(self.size).to(moments) - moments) @ self._inverse_root
+        return 0.5 * self._inverse_root.T @ (count * self.identity - moments) @ self._inverse_root
 
     def condition(self, times: Tensor, precision: float) -> tuple[Tensor, Tensor]:
         """If the drift is known to vanish at ``times``: the fall in the covariance of v, and the information gained."""
         features = self.spline.basis(times) @ self.root * precision**0.5
-        gram = features @ features.T + torch.ones_like(times).diag()
-        return features.T @ torch.linalg.solve(gram, features), 0.5 * gram.logdet()
+        factor = root(features @ features.T + torch.ones_like(times).diag())
+        return features.T @ torch.cholesky_solve(features, factor), log_volume(factor)
 
     def path(self, u: Tensor) -> Tensor:
         """Where each knot is after each step, for ``... x inducing`` values: ``... x (STEPS + 1) x knots``."""
@@ -85,8 +89,7 @@ class Drift:
         """The likeliest u whose warp takes ``x`` to ``t`` with these precisions; each is ``clocks x pairs``."""
         features = self.spline.basis((x + t) / 2) @ self.root
         weighted = features.mT * precision.unsqueeze(-2)
-        identity = torch.eye(self.size, dtype=x.dtype, device=x.device)
-        gain = self.root @ torch.cholesky_solve(weighted, root(identity + weighted @ features))
+        gain = self.root @ torch.cholesky_solve(weighted, root(self.identity + weighted @ features))
         # The drift at the midpoint is the displacement, but for a third-order error that the corrections remove.
         u = (gain @ (t - x).unsqueeze(-1)).squeeze(-1)
         for _ in range(CORRECTIONS):
@@ -102,7 +105,7 @@ class Drift:
     def _inverse_root(self) -> Tensor:
         if not self.size:
             return self.root.T
-        return torch.linalg.solve_triangular(self.root, torch.eye(self.size).to(self.root), upper=False)
+        return torch.linalg.solve_triangular(self.root, self.identity, upper=False)
 
 
 def linear_taps(grid: Tensor, x: Tensor) -> Taps:

@@ -1,7 +1,7 @@
 """A fitted model in standard units: the shared parts, the data, and what is inferred for each clock."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -58,7 +58,7 @@ class Fitted:
         def place(clocks: Tensor) -> None:
             new.place(clocks, new.modes[clocks, 0] if (clocks < len(self.modes)).any() else None)
 
-        list(side_by_side(place, list(collection.split(changed))))
+        list(side_by_side(place, list(collection.split(changed)), changed))
         return new
 
     def place(self, clocks: Tensor, incumbent: Tensor | None = None) -> None:
@@ -78,10 +78,6 @@ class Fitted:
         for part in self.collection.split(clocks[self.weights[clocks, 0] == 0].unique()):
             self.place(part)
         return clocks
-
-    def with_shared(self, shared: Shared) -> "Fitted":
-        """The same placements, against slightly different shared parts."""
-        return replace(self, shared=shared)
 
     def problem(self, clocks: Tensor) -> Problem:
         """One batch of placed clocks."""

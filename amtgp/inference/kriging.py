@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from amtgp.data.collection import Batch
+from amtgp.data.collection import Batch, at_once
 from amtgp.inference.shared import Shared
 from amtgp.inference.whitening import extra_noise
 from amtgp.kernels.covariances import NOISE, residual_covariance
@@ -62,9 +62,9 @@ def krige(shared: Shared, batch: Batch, queries: Points) -> Kriging:
     index = starts[:, None] + torch.arange(width, device=x.device)
     seen, own = batch.seen.flatten()[index], parameters[starts // length % channels]
     cross = residual_covariance(own[window, None], (queries.x[:, None] - x[index[window]]).abs()) * seen[window]
-    weights = torch.zeros_like(cross)
-    for low in range(0, len(starts), WORKSPACE // width**2):
-        part = slice(low, low + WORKSPACE // width**2)
+    weights, size = torch.zeros_like(cross), at_once(WORKSPACE, x) // width**2
+    for low in range(0, len(starts), size):
+        part = slice(low, low + size)
         times, real = x[index[part]], seen[part]
         covariance = residual_covariance(own[part, None, None], (times[:, None] - times[..., None]).abs())
         covariance = covariance * (real[:, None] & real[..., None]) + noise[index[part]].where(real, 1).diag_embed()

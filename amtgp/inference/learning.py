@@ -19,7 +19,7 @@ from amtgp.inference.shared import Settings, Shared
 from amtgp.inference.whitening import Blocks
 from amtgp.kernels import covariances
 from amtgp.kernels.spline import Spline
-from fpdgp.gaussian import root
+from fpdgp.gaussian import log_volume, root
 
 # The rounds at which things happen. What is flexible comes late, so that it cannot stand in for a missed alignment.
 SEARCH = (3, 7, 13)  # Each clock looks afresh for its warp, and outliers are reconsidered.
@@ -221,10 +221,8 @@ class Learner:
         departures = laplace.departures(self._normals(*target.shape)) * (self.settings.warp == "flow")
         self.draws = newton.draw(shared, problem, self.u, energy, departures).draws()
         spread = torch.cholesky_inverse(laplace.factor).sum(0)
-        warp_kl = (
-            0.5 * (drift.whiten(self.u).square().sum() + spread.trace() - target.numel()) - laplace.log_volume().sum()
-        )
-        self.local_kl = warp_kl + shared.clusters.kl_divergence(self.draws)
+        warp_kl = 0.5 * (drift.whiten(self.u).square().sum() + spread.trace() - target.numel())
+        self.local_kl = warp_kl + log_volume(laplace.factor).sum() + shared.clusters.kl_divergence(self.draws)
         if drift.size and not self.rigid:
             _, descend = self.drift_kernel.track(self.settings.drift_covariance)
             # A landmark at one time in all series, such as a pinned end, is a condition and not evidence that warps

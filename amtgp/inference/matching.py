@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from amtgp.data.collection import Batch
+from amtgp.data.collection import Batch, at_once
 from amtgp.warps.table import interpolate, locate
 
 REACH = 1.8  # Of the references and the lattice.
@@ -62,7 +62,7 @@ def mismatch(batch: Batch, references: References, ends: Tensor) -> Tensor:
     second = first.square() / known.clamp_min(1e-9)
     totals = (weights * y.square()).sum(-1, keepdim=True)
     errors = []
-    size = max(1, WORKSPACE // known.shape[-1])
+    size = max(1, at_once(WORKSPACE, known) // known.shape[-1])
     for w, wy, wyy, total in zip(
         *(v.split(size, 1) for v in (weights, weights * y, weights * y.square(), totals)), strict=True
     ):

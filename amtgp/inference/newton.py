@@ -15,7 +15,7 @@ from amtgp.inference.shared import Shared
 from amtgp.inference.whitening import Whitener
 from amtgp.kernels.spline import Taps
 from amtgp.warps.table import WarpTable
-from fpdgp.gaussian import root
+from fpdgp.gaussian import log_volume, root
 
 ANCHOR_PRECISION = 1e8  # Of a landmark's place on the common clock.
 REACH_GROWTH, REACH_SHRINKAGE, LEAST_REACH = 2.0, 0.3, 1e-3
@@ -89,10 +89,6 @@ class Laplace(NamedTuple):
     gain: Tensor
     coupling: Tensor
 
-    def log_volume(self) -> Tensor:
-        """What turns a mode's height into its mass."""
-        return -self.factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-
     def departures(self, normals: Tensor) -> Tensor:
         """``draws x clocks x size``, from standard normals that broadcast to that shape."""
         columns = normals.expand(-1, len(self.factor), -1).permute(1, 2, 0)
@@ -125,7 +121,7 @@ def evaluate(shared: Shared, problem: Problem, u: Tensor, marks: Tensor | None =
     else:
         cluster = ((heights / HEDGE).softmax(-1).cumsum(-1)[..., :-1] < marks[..., None, None]).sum(-1)
     latent = latents.take_along_dim(cluster[..., None, None], -1).squeeze(-1)
-    members = 0.5 * gram[..., -1, -1] - heights.logsumexp(-1) + factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    members = 0.5 * gram[..., -1, -1] - heights.logsumexp(-1) + log_volume(factor)
     energy = members.sum(-1) + (profile * used).flatten(2).sum(-1) + 0.5 * shared.drift.whiten(u).square().sum(-1)
     if batch.anchors.numel():
         energy = energy + 0.5 * _anchor_misfit(shared, batch, table).square().sum(-1)
@@ -136,7 +132,7 @@ def linearise(shared: Shared, problem: Problem, trial: Trial) -> Laplace:
     """The Gauss-Newton quadratic about a trial with one draw."""
     drift, batch = shared.drift, problem.batch
     v = drift.whiten(trial.u[0])
-    precision, gradient = torch.eye(drift.size).to(v).expand(len(v), -1, -1), -v
+    precision, gradient = drift.identity.expand(len(v), -1, -1), -v
     if not drift.size:
         return Laplace(precision, v, v.sum(-1), trial.latent[0].unsqueeze(-1)[..., :0])
     sensitivity = drift.sensitivity(trial.path)[0]

@@ -7,7 +7,7 @@ import scipy.special
 import torch
 from torch import Tensor
 
-from amtgp.data.collection import Batch
+from amtgp.data.collection import Batch, at_once
 from amtgp.inference import newton
 from amtgp.inference.kriging import Kriging, Points, error_covariance, krige
 from amtgp.inference.newton import Problem
@@ -53,7 +53,7 @@ class Particles:
 
         rows = torch.searchsorted(owners.contiguous(), clocks) + rank
         departures = departures.gather(1, rows.unsqueeze(-1).expand(-1, -1, shared.drift.size))
-        size, parts = max(1, WORKSPACE // problem.batch.x.numel()), []
+        size, parts = max(1, at_once(WORKSPACE, modes) // problem.batch.x.numel()), []
         levels = _levels(STRIDES[0]).to(modes)[:, None].expand_as(rows)
         for some, moves, own in zip(rows.split(size), departures.split(size), levels.split(size), strict=True):
             trial = newton.draw(shared, problem, peaks.u[0, some], peaks.energy[0, some], moves, own)
@@ -133,9 +133,7 @@ class Particles:
         shared, nodes = self.shared, len(self.shared.nodes)
         index, weights = shared.spline.taps(table.each(self._clock(points), points.x))
         flat = (index + (points.row * nodes)[:, None]).flatten(1).expand(2, -1, -1)
-        values = torch.einsum(
-            "kdqt,dqt->kdq", curves.flatten(2).gather(-1, flat).unflatten(-1, index.shape[1:]), weights
-        )
+        values = (curves.flatten(2).gather(-1, flat).unflatten(-1, index.shape[1:]) * weights).sum(-1)
         profile = (shared.profile.take(index + (points.row % len(shared.profile) * nodes)[:, None]) * weights).sum(-1)
         return values, profile.exp() * self.scale.flatten()[points.row].sqrt()
 

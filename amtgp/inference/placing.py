@@ -10,6 +10,7 @@ from amtgp.inference import newton, outliers, search
 from amtgp.inference.newton import Problem, Trial
 from amtgp.inference.shared import Shared
 from amtgp.inference.whitening import Whitener
+from fpdgp.gaussian import log_volume
 
 MODES = 4  # Kept for a clock, at most.
 STEPS = 12  # Of Gauss-Newton, at most.
@@ -60,7 +61,7 @@ class Candidates(NamedTuple):
 
     def cost(self) -> Tensor:
         """The negative log mass of each, by Laplace's approximation."""
-        return self.energy + self.factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        return self.energy + log_volume(self.factor)
 
     def ranked(self) -> Tensor:
         """For each clock its rows, likeliest first, padded with -1."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from amtgp.kernels.spline import Spline
-from fpdgp.gaussian import root
+from fpdgp.gaussian import log_volume, root
 
 NODES = (20, 400)  # The fewest and the most within the data.
 NODES_A_LENGTHSCALE = 3
@@ -95,7 +95,7 @@ def solve(statistics: Statistics, prior: Tensor) -> tuple[Template, Tensor, Tens
     factor = root(statistics.precision + torch.block_diag(*[torch.cholesky_inverse(prior_root)] * factors))
     covariance = torch.cholesky_inverse(factor).mT
     mean = torch.cholesky_solve(statistics.shift.unsqueeze(-1), factor).squeeze(-1)
-    volume = factor.diagonal(dim1=-2, dim2=-1).log().sum() + channels * factors * prior_root.diagonal().log().sum()
+    volume = log_volume(factor).sum() + channels * factors * log_volume(prior_root)
     template = Template(mean.view(-1, factors, nodes), covariance.reshape(-1, factors, nodes, factors, nodes))
     return template, factor, statistics.constant + 0.5 * (statistics.shift * mean).sum() - volume
 

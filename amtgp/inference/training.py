@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -84,7 +84,7 @@ def place(state: Training, progress: bool, checkpoint: Callable[[], None], *, di
         sums = statistics.gather(fitted.shared.spline, problem, trial.draws()) if partial else None
         return problem.batch, problem.scale, placement, sums
 
-    with closing(side_by_side(work, batches)) as results:
+    with closing(side_by_side(work, batches, order)) as results:
         bar = _Bar(batches, desc="Placing series", unit="batch", disable=not progress, **BAR)
         for clocks, (batch, scale, placement, sums) in zip(bar, results, strict=True):
             fitted.record(clocks, batch, scale, placement)
@@ -94,7 +94,7 @@ def place(state: Training, progress: bool, checkpoint: Callable[[], None], *, di
     if distributed:
         _share(state, partial)
     if state.sums is not None:
-        state.fitted = fitted.with_shared(fitted.shared.refitted(state.sums))
+        state.fitted = replace(fitted, shared=fitted.shared.refitted(state.sums))
 
 
 def sample(collection: Collection) -> tuple[Tensor, int]:

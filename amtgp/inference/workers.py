@@ -10,11 +10,11 @@ MOST = 4  # More would mostly wait for the interpreter.
 EACH = 2  # Batches for each worker, at least.
 
 
-def side_by_side[Done](work: Callable[[Tensor], Done], batches: Sequence[Tensor]) -> Generator[Done]:
-    """``work`` on each batch, in order and without gradients, on as many threads as PyTorch may use."""
+def side_by_side[Job, Done](work: Callable[[Job], Done], batches: Sequence[Job], like: Tensor) -> Generator[Done]:
+    """``work`` on each batch, in order and without gradients, on PyTorch's threads if ``like`` is on the CPU."""
     threads = torch.get_num_threads()
     workers = min(MOST, threads, len(batches) // EACH)
-    if workers < 2 or not batches[0].is_cpu:
+    if workers < 2 or not like.is_cpu:
         yield from map(torch.no_grad()(work), batches)
         return
     pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,))

@@ -1,15 +1,17 @@
 """Predictions of the series' values and of their template, in the caller's units."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from amtgp.data.collection import at_once
 from amtgp.data.schema import Schema
 from amtgp.inference.fitted import Fitted
 from amtgp.inference.particles import COUNT, with_far_tails
 from amtgp.inference.paths import Paths
+from amtgp.inference.workers import side_by_side
 from amtgp.kernels.spline import Spline
 from fpdgp.arrays import as_tensor
 from fpdgp.gaussian import root
@@ -72,6 +74,13 @@ class SeriesPrediction(Prediction):
         return super().log_prob(
             values.flatten()[self._order].view(self.shape) if values.shape == self.shape else values
         )
+
+    def _chunk(self) -> int:
+        return at_once(super()._chunk(), self._x)
+
+    def _map(self, work: Callable[[slice], Tensor], parts: list[slice]) -> Iterable[Tensor]:
+        self._fitted.placed(self._fitted.collection.clock[self._series])  # Or two threads might place one clock.
+        return side_by_side(work, parts, self._x)
 
     def _components(self, part: slice) -> Mixture:
         if part.start in self._kept:

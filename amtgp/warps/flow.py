@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 from torchdiffeq import odeint
+from torchdiffeq._impl.rk_common import rk4_alt_step_func
 
 from amtgp.warps.table import WarpTable, spacing
 
@@ -25,7 +26,8 @@ def trajectory(knots: Tensor, drift: Tensor, *, solver: str = "rk4", steps: int 
         solver: a method of torchdiffeq.
         steps: by default, enough for the steepest drift.
     """
-    cells = drift / spacing(knots)  # The solver works in cells, which saves operations at every stage.
+    width = spacing(knots)
+    cells = drift / width  # The solver works in cells, which saves operations at every stage.
     rises = cells.diff(append=cells[..., -1:])
     if steps is None:
         steepest = rises.detach().abs().max().item()
@@ -38,19 +40,25 @@ def trajectory(knots: Tensor, drift: Tensor, *, solver: str = "rk4", steps: int 
         values, rise = slices[number]
         return torch.addcmul(values.gather(-1, cell), rise.gather(-1, cell), fraction)
 
-    def velocity(tau: Tensor, position: Tensor) -> Tensor:
+    def velocity(tau: Tensor | float, position: Tensor, **_: object) -> Tensor:
         position = position.clamp(0, len(knots) - 1)
         where = position.long(), position.frac()
         if len(slices) == 1:
             return read(0, *where)
-        place = tau.clamp(0, 1) * (len(slices) - 1)
+        place = min(max(tau, 0), 1) * (len(slices) - 1)
         before = min(int(place), len(slices) - 2)
         return torch.lerp(read(before, *where), read(before + 1, *where), place - before)
 
     start = torch.arange(len(knots), dtype=drift.dtype, device=drift.device).expand_as(slices[0][0])
-    taus = torch.linspace(0, 1, steps + 1, dtype=drift.dtype, device=drift.device)
-    positions = odeint(velocity, start, taus, method=solver, rtol=TOLERANCE / len(knots), atol=TOLERANCE)
-    return WarpTable(knots, torch.addcmul(knots[0], positions, spacing(knots)))
+    if solver == "rk4":  # The steps of odeint, which would read the times back from a GPU at each of them.
+        path = [start]
+        for step in range(steps):
+            path.append(path[-1] + rk4_alt_step_func(velocity, step / steps, 1 / steps, (step + 1) / steps, path[-1]))
+        positions = torch.stack(path)
+    else:
+        taus = torch.linspace(0, 1, steps + 1, dtype=drift.dtype, device=drift.device)
+        positions = odeint(velocity, start, taus, method=solver, rtol=TOLERANCE / len(knots), atol=TOLERANCE)
+    return WarpTable(knots, torch.addcmul(knots[0], positions, width))
 
 
 def flow(knots: Tensor, drift: Tensor, *, solver: str = "rk4", steps: int | None = None) -> WarpTable:

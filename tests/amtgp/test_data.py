@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import amtgp
 from amtgp.data import reading
-from amtgp.data.schema import collect
+from amtgp.data.schema import _sorting, collect
+from benchmarks.series import family, hide_segments
 
 X = np.array([0, 1, 2, 4, 7])
 Y = np.array([[3, 1, 4, 1, 5], [9, 2, np.nan, 5, 3], [5, 8, 9, 7, 9]])
@@ -102,12 +103,26 @@ def test_results_do_not_depend_on_units_order_labels_or_padding(vital_signs, gri
     copy = messy.copy()
     result = amtgp.fit(x_unit * (messy.x + 3), y_unit * (messy.y - 7), task=names[messy.task])
     prediction, expected = result.predict(x_unit * (grid + 3), names[:, None]), clean.predict(grid)
-    np.testing.assert_allclose(np.array(prediction.interval()) / y_unit + 7, expected.interval(), atol=1e-4)
+    np.testing.assert_allclose(np.array(prediction.interval()) / y_unit + 7, expected.interval(), atol=1e-6)
     np.testing.assert_allclose(
         result.warp(x_unit * (grid + 3), names[:, None]).mean / x_unit - 3, clean.warp(grid).mean, atol=1e-5
     )
-    np.testing.assert_allclose(result.history, clean.history, atol=1e-4)
+    np.testing.assert_allclose(result.history, clean.history, atol=1e-6)
     pd.testing.assert_frame_equal(messy, copy)
+
+
+@pytest.mark.parametrize("shape", ["two peaks", "spurt"])
+def test_rounding_errors_decide_nothing_on_a_grid_of_whole_numbers(shape, grid):
+    frame = hide_segments(family(shape, series=8, points=21), 0)[0]
+    whole = (20 * frame.y).round()
+    errors = 1 + 1e-15 * np.random.default_rng(0).normal(size=(2, len(frame)))
+    first, second = (amtgp.fit(frame.x * dx, whole * dy, task=frame.task) for dx, dy in [(1, 1), errors])
+    np.testing.assert_allclose(first.predict(grid).interval(), second.predict(grid).interval(), atol=1e-5)
+
+
+def test_points_are_sorted_as_numpy_sorts_them():
+    keys = np.random.default_rng(0).integers(3, size=(4, 200))
+    assert _sorting(list(torch.from_numpy(keys))).tolist() == np.lexsort(keys[::-1]).tolist()
 
 
 def test_float32_agrees_and_the_global_generator_is_untouched(vital_signs, grid):

@@ -52,7 +52,7 @@ def test_series_outside_the_sample_are_aligned_too(whole):
 def test_workers_keep_the_order_and_leave_the_threads_as_they_were():
     threads, batches = torch.get_num_threads(), torch.arange(12.0).requires_grad_().split(1)
     torch.set_num_threads(3)
-    doubled = torch.cat(list(side_by_side(lambda batch: 2 * batch, batches)))
+    doubled = torch.cat(list(side_by_side(lambda batch: 2 * batch, batches, batches[0])))
     with ThreadPoolExecutor() as pool:
         found = torch.get_num_threads(), pool.submit(torch.get_num_threads).result()
     torch.set_num_threads(threads)
