@@ -20,7 +20,7 @@ from benchmarks.common import isolated, publish, timed
 from benchmarks.series import family, hide_segments, scores
 
 SIZES = [(10, 100), (100, 100), (1000, 100), (10_000, 100), (10, 1000), (10, 10_000), (10, 100_000)]
-SCORED = 20_000  # Hidden points, at most.
+SCORED = 200_000  # Hidden points, at most.
 BATCH = 1024  # Points in a step of a loop of one's own.
 EXACT = 1000  # Points in an exact GP.
 IMPORT = "import time, torch; start = time.perf_counter(); import amtgp; print(time.perf_counter() - start)"

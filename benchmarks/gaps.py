@@ -1,20 +1,24 @@
 """Fill a hidden fifth of every series: the defaults against a GP each, or against themselves less one part."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import pandas as pd
 
 import amtgp
 import fpdgp
 from amtgp.inference import calibration, clusters, factors, learning, matching, placing, race
 from benchmarks.common import publish, timed
-from benchmarks.series import arguments, geometric_mean, hide_segments, named_sets, scores
+from benchmarks.series import arguments, hide_segments, like_peaks, named_sets, narrow_peaks, scores
 
 NEVER = 10**6
 type Patch = tuple[Any, str, Any]  # A module, one of its constants, and the value that turns an ingredient off.
+type Cases = dict[str, Callable[[int], tuple[pd.DataFrame, pd.DataFrame]]]  # Training and test rows for each split.
+HARD: Cases = {"narrow peaks": narrow_peaks, "like peaks": like_peaks}
 ABLATIONS: dict[str, tuple[dict[str, Any], list[Patch]]] = {
     "the warps": ({"warp": "none"}, []),
     "the warps' uncertainty": ({"warp": "map"}, []),
@@ -40,14 +44,12 @@ def patched(patches: list[Patch]) -> Iterator[None]:
         yield
 
 
-def aligned(frame: pd.DataFrame, split: int, **options: Any) -> dict[str, float]:
-    train, test = hide_segments(frame, split)
+def aligned(train: pd.DataFrame, test: pd.DataFrame, **options: Any) -> dict[str, float]:
     result, seconds = timed(amtgp.fit, "x", "y", task="task", data=train, progress=False, **options)
     return scores(result.predict(test.x, test.task), test.y) | {"seconds": seconds}
 
 
-def separate(frame: pd.DataFrame, split: int) -> dict[str, float]:
-    train, test = hide_segments(frame, split)
+def separate(train: pd.DataFrame, test: pd.DataFrame) -> dict[str, float]:
     errors, densities = [], []
     for task, own in train.groupby("task"):
         hidden = test[test.task == task]
@@ -60,37 +62,41 @@ def separate(frame: pd.DataFrame, split: int) -> dict[str, float]:
     }
 
 
+def measure(cases: Cases, splits: int, method: Callable[..., dict[str, float]], **options: Any) -> pd.DataFrame:
+    rows = {(name, split): method(*case(split), **options) for name, case in cases.items() for split in range(splits)}
+    return pd.DataFrame(rows).T.rename_axis(["set", "split"])
+
+
+def ablation(cases: Cases, splits: int) -> pd.DataFrame:
+    """What is lost without each ingredient: on the cases, with standard errors over their fits, and on hard ones."""
+    whole, rows = measure(cases | HARD, splits, aligned), {}
+    for name, (options, patches) in {**ABLATIONS, "nothing": ({}, [])}.items():
+        with patched(patches):
+            less = measure(cases | HARD, splits, aligned, **options) if options or patches else whole
+        logs, rises, own = np.log(less.SMSE / whole.SMSE), less.NLPD - whole.NLPD, list(cases)
+        ratio = np.exp(logs[own].mean())
+        rows[name] = {
+            "SMSE ratio": f"{ratio:.2f} ± {ratio * logs[own].sem():.2f}",
+            "NLPD rise": f"{rises[own].mean():.3f} ± {rises[own].sem():.3f}",
+            "lowest coverage": less.coverage[own].groupby("set").mean().min(),
+            "narrow peaks: SMSE ratio": np.exp(logs["narrow peaks"].mean()),
+            "like peaks: NLPD rise": round(rises["like peaks"].mean(), 2),
+        }
+    return pd.DataFrame(rows).T.rename_axis("without")
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--splits", type=int, default=3)
-    parser.add_argument("--ablate", action="store_true", help="also take out one ingredient at a time")
+    parser.add_argument("--ablate", action="store_true", help="take out one ingredient at a time")
     options = parser.parse_args()
-    sets = dict(named_sets(options.csv))
-
-    def averaged(method: Any, **settings: Any) -> pd.DataFrame:
-        rows = {
-            name: pd.DataFrame([method(frame, split, **settings) for split in range(options.splits)]).mean()
-            for name, frame in sets.items()
-        }
-        return pd.DataFrame(rows).T.rename_axis("set")
-
-    whole = averaged(aligned)
-    if not options.ablate:
-        table = whole.join(averaged(separate))
-        publish("gaps", table.assign(ratio=table.SMSE / table["SMSE, a GP each"]))
+    cases: Cases = {name: partial(hide_segments, frame) for name, frame in named_sets(options.csv)}
+    if options.ablate:
+        publish("ablation", ablation(cases, options.splits))
         return
-    rows = {}
-    for name, (settings, patches) in ABLATIONS.items():
-        with patched(patches):
-            less = averaged(aligned, **settings)
-        rows[name] = {
-            "SMSE ratio, geometric mean": geometric_mean(less.SMSE / whole.SMSE),
-            "worst set": (less.SMSE / whole.SMSE).max(),
-            "NLPD rise, mean": (less.NLPD - whole.NLPD).mean(),
-            "lowest coverage": less.coverage.min(),
-        }
-    rows["nothing"] = dict(zip(rows[name], [1.0, 1.0, 0.0, whole.coverage.min()], strict=True))
-    publish("ablation", pd.DataFrame(rows).T.rename_axis("without"))
+    table = measure(cases, options.splits, aligned).join(measure(cases, options.splits, separate))
+    table = table.groupby("set", sort=False).mean()
+    publish("gaps", table.assign(ratio=table.SMSE / table["SMSE, a GP each"]))
 
 
 if __name__ == "__main__":

@@ -41,9 +41,26 @@ def family(
     t = np.stack([clock(generator, size)(x) for _ in range(series)])
     wander = np.cos(generator.uniform(0, 8, (series, 1)) * x + generator.uniform(0, 7, (series, 1)))
     y = generator.normal(1, 0.08, (series, 1)) * SHAPES[shape](t) + noise * (wander + generator.normal(size=t.shape))
-    return pd.DataFrame(
-        {"task": np.arange(series).repeat(points), "x": np.tile(x, series), "y": y.ravel(), "t": t.ravel()}
-    )
+    return _long(x, y).assign(t=t.ravel())
+
+
+def narrow_peaks(seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Training and test rows of long series with a few peaks, each a few samples wide. Every fifth point is hidden."""
+    generator, x = np.random.default_rng(seed), np.linspace(0, 1, 2000)
+    t = np.stack([clock(generator)(x) for _ in range(6)])
+    y = sum(bump(t, centre, 0.0015) for centre in generator.uniform(0.15, 0.85, 3)) + 0.1 * np.sin(5 * t)
+    frame = _long(x, y + 0.02 * generator.normal(size=t.shape))
+    return frame[frame.index % 5 > 0], frame[frame.index % 5 == 0]
+
+
+def like_peaks(seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The same for series with two like peaks. Some show only one, with a gap on each side that may hide the other."""
+    generator, x = np.random.default_rng(seed), np.linspace(0, 1, 100)
+    t = x - generator.uniform(-0.15, 0.15, (24, 1))
+    frame = _long(x, bump(t, 0.4, 0.025) + bump(t, 0.6, 0.025) + 0.02 * generator.normal(size=t.shape))
+    shown = generator.choice([0.4, 0.6], (24, 1))
+    hidden = (np.abs(np.abs(t - shown) - 0.2) < 0.1).ravel() & (frame.task < 8)
+    return frame[~hidden], frame[hidden]
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -84,3 +101,7 @@ def scores(prediction: Any, y: Any) -> dict[str, float]:
 
 def geometric_mean(values: Any) -> float:
     return float(np.exp(np.mean(np.log(values))))
+
+
+def _long(x: np.ndarray, y: np.ndarray) -> pd.DataFrame:
+    return pd.DataFrame({"task": np.arange(len(y)).repeat(len(x)), "x": np.tile(x, len(y)), "y": y.ravel()})

@@ -6,7 +6,7 @@ import pytest
 
 import amtgp
 from benchmarks.peer_aligners import matching_error
-from benchmarks.series import SHAPES, bump, family, hide_segments, scores
+from benchmarks.series import SHAPES, bump, family, hide_segments, like_peaks, scores
 
 X = np.linspace(0, 1, 80)
 
@@ -51,6 +51,17 @@ def test_a_new_series_that_could_be_either_shape_is_forecast_as_both():
     )
     assert min(np.mean(peaks > 0.5), np.mean(peaks < -0.5)) > 0.15
     assert np.mean(np.abs(peaks) < 0.5) < 0.1
+
+
+def test_a_peak_that_could_be_in_either_of_two_gaps_is_allowed_for_in_both():
+    seen, hidden = like_peaks(2)
+    assert scores(fit(seen).predict(hidden.x, hidden.task), hidden.y)["coverage"] > 0.93
+
+
+def test_series_that_are_aligned_already_lose_nothing_to_the_warps():
+    seen, hidden = hide_segments(family("waves", series=4, points=50, noise=0.003, size=0), 0)
+    warped, plain = (scores(fit(seen, warp=w).predict(hidden.x, hidden.task), hidden.y) for w in ("flow", "none"))
+    assert warped["NLPD"] < plain["NLPD"] + 0.1
 
 
 def test_matching_times_are_right_and_their_intervals_cover():
