@@ -11,7 +11,7 @@ from benchmarks.common import publish
 from benchmarks.series import SHAPES, clock, geometric_mean, hide_segments, scores
 
 KINDS = ("one shape", "two shapes", "aligned already", "unrelated", "steps")
-NOTABLE = 1.25  # Errors on a few dozen hidden points differ by less than this by chance.
+NOTABLE = 1.25  # Errors on a few dozen hidden points mostly differ by less than this by chance.
 
 
 def problem(seed: int) -> tuple[str, pd.DataFrame]:
@@ -45,19 +45,22 @@ def trial(seed: int) -> dict[str, Any]:
     """Raises if anything is not finite, or if a draw of a warp decreases."""
     kind, frame = problem(seed)
     train, test = hide_segments(frame, seed)
-    results = [amtgp.fit("x", "y", task="task", data=train, warp=warp, seed=seed) for warp in ("flow", "none")]
-    warped, plain = (scores(result.predict(test.x, test.task), test.y) for result in results)
+    runs = [("flow", seed), ("none", seed), ("none", seed + 1)]  # The last shows what chance alone does.
+    results = [amtgp.fit("x", "y", task="task", data=train, warp=warp, seed=own, progress=False) for warp, own in runs]
+    warped, plain, again = (scores(result.predict(test.x, test.task), test.y) for result in results)
     draws = results[0].warp(np.linspace(-0.5, 1.5, 200) * frame.x.max()).sample(10)
     if not np.isfinite([*warped.values(), *plain.values()]).all() or not (np.diff(draws) >= 0).all():
         raise ArithmeticError(f"problem {seed} gave a NaN or a fold")
-    ratio, change = warped["SMSE"] / plain["SMSE"], warped["NLPD"] - plain["NLPD"]
-    return {"kind": kind, "ratio": ratio, "change": change, "coverage": warped["coverage"], "points": len(train)}
+    ratios = {"ratio": warped["SMSE"] / plain["SMSE"], "chance": again["SMSE"] / plain["SMSE"]}
+    change = warped["NLPD"] - plain["NLPD"]
+    return {"kind": kind, **ratios, "change": change, "coverage": warped["coverage"], "series": frame.task.nunique()}
 
 
 def summary(trials: pd.DataFrame) -> dict[str, float]:
     return {
         "fits": len(trials),
         f"error over {NOTABLE} times": (trials.ratio > NOTABLE).sum(),
+        "the same, by a change of seed": (trials.chance > NOTABLE).sum(),
         f"error under 1/{NOTABLE} times": (trials.ratio < 1 / NOTABLE).sum(),
         "ratio, geometric mean": geometric_mean(trials.ratio),
         "ratio, worst": trials.ratio.max(),

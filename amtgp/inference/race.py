@@ -22,8 +22,7 @@ GRACE = (2, 5)  # after so many rounds: the first for the identity, the second f
 HEED = 0.15  # The weight, beside the bound, of the log density of hidden segments, which rests on few of them.
 SLIGHT = 0.25  # Warps that differ by less than this share of the lengthscale are alike.
 DOMINANT = 0.7  # If one shape holds this share of the energy, the others may be warps of it.
-UNRELATED = 0.08  # A learner with no warps is tried too if the residual holds this share of the variance,
-NEEDLESS = 0.02  # or if the warps move the points by less than this share of the lengthscale.
+UNRELATED = 0.08  # If the residual holds this share of the variance, a learner with no warps is tried too.
 CHANCE = 0.04  # It is allowed this much, in nats a point, which is what warps gain from chance likenesses.
 
 
@@ -48,12 +47,11 @@ def leaders(batch: Batch, settings: Settings, landmarks: Tensor, seed: int) -> I
             rival: grace for rival, grace in field.items() if rounds < grace or _height(rival) >= _height(leader) - LAG
         }
         if rounds >= DECIDED:
-            unlike = _distance(leader, favourite.draws.times.mean(0)) > SLIGHT
-            finalists = (leader, favourite) if unlike else (leader,)
+            apart = (favourite.draws.times.mean(0) - leader.draws.times.mean(0))[batch.used].square().mean().sqrt()
+            finalists = (leader, favourite) if apart > SLIGHT * task.lengthscale else (leader,)
             field = {rival: grace for rival, grace in field.items() if rival in finalists}
     unshared = leader.shared.residual_parameters[:, :NOISE].exp().sum(1).min()
-    doubtful = unshared > UNRELATED or _distance(leader, batch.x) < NEEDLESS
-    if doubtful and settings.warp != "none" and not landmarks.numel():
+    if unshared > UNRELATED and settings.warp != "none" and not landmarks.numel():
         field[rigid := Learner(task, Origin(identity, rigid=True))] = DECIDED
         while not rigid.finished:
             yield leader, False
@@ -61,11 +59,6 @@ def leaders(batch: Batch, settings: Settings, landmarks: Tensor, seed: int) -> I
     if settings.residual or len(field) > 1:
         leader = max(field, key=lambda learner: _height(learner) + HEED * learner.calibrate() + CHANCE * learner.rigid)
     yield leader, True
-
-
-def _distance(learner: Learner, times: Tensor) -> float:
-    """How far it puts the points from these times: the root mean square, in lengthscales."""
-    return float((learner.draws.times.mean(0) - times)[learner.batch.used].square().mean().sqrt()) / learner.lengthscale
 
 
 def _height(learner: Learner) -> float:

@@ -15,7 +15,7 @@ from amtgp.kernels.covariances import NOISE, RESIDUAL
 
 PROBED_POINTS = 1500  # From which the lengthscale is guessed.
 LENGTHSCALES = (0.004, 2.0, 10)  # The least, the greatest and the number tried.
-NOISE_RATIOS = (1e-4, 1e-2, 1e-1, 1.0)
+NOISE_RATIOS = (1e-4, 1e-2, 1e-1, 1.0, 8.0)  # Without the last, mere noise would pass for a very short lengthscale.
 REFERENCES = 20  # Series that each series is matched against.
 NEAR = 0.0213  # A reference is known this far from its points, or as far as their spacing. Odd, to avoid ties.
 SPREAD = 0.25  # The prior standard deviation of a shift, and of a log stretch, between two series.

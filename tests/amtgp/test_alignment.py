@@ -215,6 +215,13 @@ def test_noise_is_found_for_each_series_or_taken_as_known():
     np.testing.assert_allclose(result.predict(X, 0, noise=known**2).variance, function.variance + known**2)
 
 
+def test_heavy_noise_is_not_taken_for_fine_detail():
+    x = np.sort(np.random.default_rng(1).uniform(size=(12, 20)))
+    result = amtgp.fit(x, noisy(np.sin(4 * x), 3.0), warp="none")
+    assert len(result.fitted.shared.nodes) < 100
+    assert result.series().noise.median() == pytest.approx(3, rel=0.15)
+
+
 def test_repeated_times_without_noise_are_fitted():
     x = np.repeat(np.linspace(0, 1, 25), 2)
     values = np.array([np.sin(6 * (x + shift)) for shift in (-0.05, 0, 0, 0.05)])
