@@ -15,7 +15,7 @@ from amtgp.inference import training
 from amtgp.inference.shared import Settings
 from amtgp.inference.training import Training
 from amtgp.kernels.covariances import STIFFNESS
-from amtgp.results.checkpoint import Checkpoint
+from amtgp.results.checkpoint import Checkpoint, levelled
 from amtgp.results.clock import CommonClock, centred_clock
 from amtgp.results.result import Result
 from fpdgp.storage import FilePath
@@ -94,7 +94,9 @@ def fit(
     # The data are read on the CPU. Entering a device slows every operation, so it is done only when needed.
     host = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     with torch.inference_mode(False), torch.no_grad(), host:
-        schema, collection = collect(reading.read(x, y, task, data, noise if known else None, warp_group), device)
+        records = reading.read(x, y, task, data, noise if known else None, warp_group)
+        schema, collection = collect(records, device, level=levelled(checkpoint))
+        del records  # They are as large as the collection.
         collection = with_anchors(schema, collection, bool(pin_ends), landmarks, None)
         if collection.anchors.shape[1] > STIFFNESS[stiffness] and stiffness in ("shift", "stretch"):
             raise ValueError(f"a warp of stiffness {stiffness!r} cannot meet so many landmarks and pinned ends")

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from amtgp.data import labels
 from amtgp.data.collection import Collection
+from amtgp.data.levels import Levels, means, outliers, take_out
 from amtgp.data.reading import Records
-from amtgp.data.suspects import suspects
 from amtgp.data.times import read_times, restore_times
 from fpdgp.inputs import Layout
 from fpdgp.panel import standardisation
@@ -35,6 +36,7 @@ class Schema:
         x_scale: see ``x_centre``.
         y_centre: the same for the values, one for each channel.
         y_scale: see ``y_centre``.
+        levels: what is then subtracted from each series.
     """
 
     tasks: list[Hashable]
@@ -45,6 +47,7 @@ class Schema:
     x_scale: float
     y_centre: Tensor
     y_scale: Tensor
+    levels: Levels
 
     @cached_property
     def numbers(self) -> dict[Hashable, int]:
@@ -66,6 +69,10 @@ class Schema:
             else int(labels.look_up(label, {c: n for n, c in enumerate(self.channels or [])}, "channel")[0])
         )
 
+    def zero(self, series: Tensor, channel: Tensor | int) -> Tensor:
+        """The caller's value for a standard value of zero."""
+        return self.y_centre[channel] + self.y_scale[channel] * self.levels.offsets[series, channel]
+
     def times(self, x: Any, name: str = "x", *, missing: bool = False) -> Tensor:
         """The caller's times in standard units, in their shape."""
         values, layout = read_times(x, name)
@@ -86,8 +93,8 @@ class Schema:
         return standard
 
 
-def collect(records: Records, device: torch.device) -> tuple[Schema, Collection]:
-    """Choose the units for some records, and sort them into a collection."""
+def collect(records: Records, device: torch.device, *, level: bool = True) -> tuple[Schema, Collection]:
+    """Choose the units for some records, and sort them into a collection. With ``level``, wide levels are narrowed."""
     if not len(records.x):
         raise ValueError("there is no data: no time in x has a value in y")
     low, high = records.x.min().item(), records.x.max().item()
@@ -97,7 +104,8 @@ def collect(records: Records, device: torch.device) -> tuple[Schema, Collection]
         raise ValueError("the times are too close together for their size. Subtract the first from all of them")
     ones = torch.ones(records.y.shape[1], dtype=torch.float64, device=device)
     groups: list[Hashable] | None = None if records.groups is None else []
-    schema = Schema([], groups, records.channels, records.layout, (low + high) / 2, (high - low) / 2, 0 * ones, ones)
+    times = records.layout, (low + high) / 2, (high - low) / 2
+    schema = Schema([], groups, records.channels, *times, 0 * ones, ones, Levels.none(0, ones))
     none, numbers = ones[:0], ones[:0].long()
     empty = Collection(none, none, none, none.bool(), numbers.view(0, len(ones)), numbers, none.view(0, 0))
     schema, raw, _ = extend(schema, empty, records)
@@ -105,10 +113,11 @@ def collect(records: Records, device: torch.device) -> tuple[Schema, Collection]
     for number in range(len(ones)):
         if not (channel == number).any():
             raise ValueError(f"channel {(records.channels or [0])[number]!r} of y has no values")
+    levels, raw = take_out(raw) if level else (schema.levels, raw)
     units = [standardisation(raw.y[(channel == number) & ~raw.wild]) for number in range(len(ones))]
     centre, scale = (torch.stack(values) for values in zip(*units, strict=True))
     standard = replace(raw, y=(raw.y - centre[channel]) / scale[channel], noise=raw.noise / scale[channel].square())
-    return replace(schema, y_centre=centre, y_scale=scale), standard
+    return replace(schema, y_centre=centre, y_scale=scale, levels=levels.in_units(scale)), standard
 
 
 def extend(schema: Schema, old: Collection, records: Records) -> tuple[Schema, Collection, Tensor]:
@@ -127,21 +136,26 @@ def extend(schema: Schema, old: Collection, records: Records) -> tuple[Schema, C
     x = schema._standard_times(records.x, records.layout, "x")[:, None].expand_as(y)
     rows = series[records.series.to(device), None] * channels + torch.arange(channels, device=device)
 
-    # Series that gain points are sorted afresh, together with their old points.
+    # Series that gain points are sorted and levelled afresh, together with their old points.
     again, given = torch.isin(old.rows // channels, series), ~y.isnan()
-    olds = old.rows, old.x, old.y, old.noise
-    fresh = [torch.cat([before[again], new[given]]) for before, new in zip(olds, (rows, x, y, noise), strict=True)]
+    olds = old.rows[again], old.x[again], (old.y + schema.levels.offsets.take(old.rows))[again], old.noise[again]
+    fresh = [torch.cat([before, new[given]]) for before, new in zip(olds, (rows, x, y, noise), strict=True)]
     ranks = _sorting(fresh)
     rows, x, y, noise = (part[ranks] for part in fresh)
-    wild, _ = suspects(x, y, rows.bincount(minlength=len(numbers) * channels).view(-1, channels))
-    pairs = zip((*olds, old.wild), (rows, x, y, noise, wild), strict=True)
+    counts = rows.bincount(minlength=len(numbers) * channels).view(-1, channels)
+    wild = outliers(x, y, counts, schema.levels.share)
+    offsets = pad(schema.levels.offsets, (0, 0, 0, len(numbers) - len(old.counts)))
+    offsets[series] = schema.levels.share * means(y[~wild], rows[~wild], counts)[series]
+    pairs = zip(
+        (old.rows, old.x, old.y, old.noise, old.wild), (rows, x, y - offsets.take(rows), noise, wild), strict=True
+    )
     rows, *fields = (torch.cat([before[~again], new]) for before, new in pairs)
     ranks = rows.argsort(stable=True)
     x, y, noise, wild = (field[ranks] for field in fields)
-    anchors = torch.nn.functional.pad(old.anchors, (0, 0, 0, int(clock.max()) + 1 - len(old.anchors)), value=torch.nan)
-    counts = rows.bincount(minlength=len(numbers) * channels).view(-1, channels)
+    anchors = pad(old.anchors, (0, 0, 0, int(clock.max()) + 1 - len(old.anchors)), value=torch.nan)
+    counts = rows.bincount(minlength=counts.numel()).view_as(counts)
     collection = Collection(x, y, noise, wild, counts, clock, anchors)
-    schema = replace(schema, tasks=list(numbers), groups=groups)
+    schema = replace(schema, tasks=list(numbers), groups=groups, levels=replace(schema.levels, offsets=offsets))
     _check_size(schema, collection)
     return schema, collection, clock[series].unique()
 
@@ -183,7 +197,7 @@ def _sorting(keys: list[Tensor]) -> Tensor:
     same = keys[0][ranks].diff() == 0
     for key in keys[1:]:
         if (same & (key[ranks].diff() < 0)).any():  # Most data need no more sorting.
-            runs, order = torch.nn.functional.pad((~same).cumsum(0), (1, 0)), key[ranks].argsort(stable=True)
+            runs, order = pad((~same).cumsum(0), (1, 0)), key[ranks].argsort(stable=True)
             ranks = ranks[order[runs[order].argsort(stable=True)]]
         same &= key[ranks].diff() == 0
     return ranks

@@ -40,10 +40,10 @@ def _in_channel(x: Tensor, y: Tensor, counts: Tensor) -> Tensor:
     distance = (y - smooth.median()).abs()
     reach = y.new_zeros(len(counts)).scatter_reduce_(0, series, (smooth - smooth.median()).abs(), "amax").median()
     rough = (y - (shifted(y, -1) + shifted(y, 1)) / 2).abs()
-    usual = torch.maximum(_quantiles(rough, series, counts, 0.5), rough.median())
+    usual = torch.maximum(quantiles(rough, series, counts, 0.5), rough.median())
     calm = torch.maximum(shifted(departure, -1), shifted(departure, 1)) < ISOLATION * departure
     spikes = calm & (departure > SPIKE * usual) & (departure > HEIGHT * reach)
-    far = (distance > EXCESS * reach) & (distance > EXCESS * _quantiles(distance, series, counts, 0.9)) & (reach > 0)
+    far = (distance > EXCESS * reach) & (distance > EXCESS * quantiles(distance, series, counts, 0.9)) & (reach > 0)
     flags = (spikes | far) & (counts[series] > 4)
     recurring = torch.zeros_like(flags)
     for side in (flags & (y > smooth), flags & (y < smooth)):
@@ -53,8 +53,8 @@ def _in_channel(x: Tensor, y: Tensor, counts: Tensor) -> Tensor:
     return torch.stack([flags & ~recurring, recurring])
 
 
-def _quantiles(values: Tensor, series: Tensor, counts: Tensor, level: float) -> Tensor:
+def quantiles(values: Tensor, series: Tensor, counts: Tensor, level: float) -> Tensor:
     """For each point, the quantile of ``values`` within its series."""
     order = values.argsort()
     order = order[series[order].argsort(stable=True)]
-    return values[order[counts.cumsum(0) - counts + (level * (counts - 1)).long()]][series]
+    return values[order[(counts.cumsum(0) - counts + (level * (counts - 1)).long())[series]]]

@@ -31,6 +31,10 @@ class Paths:
         """Those of the template, which all series share; ``like`` is its mean."""
         return like.new_tensor(np.random.default_rng([self.seed, 1]).normal(size=(self.count, like.numel())))
 
+    def level_normals(self, series: int, like: Tensor) -> Tensor:
+        """``count x channels``, for the level of a series with no values; ``like`` is the template's mean."""
+        return like.new_tensor(np.random.default_rng([self.seed, 5, series]).normal(size=(self.count, len(like))))
+
     def read(
         self, particles: Particles, wobble: Tensor, numbers: tuple[int, int], queries: Points, noise: Tensor
     ) -> Tensor:

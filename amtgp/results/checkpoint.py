@@ -13,8 +13,13 @@ from amtgp.inference.training import Training
 from amtgp.results import files
 from fpdgp import storage
 
-KIND, VERSION = "amtgp checkpoint", 1
+KIND, VERSION = "amtgp checkpoint", 2
 INTERVAL = 30.0  # Seconds between writes.
+
+
+def levelled(path: storage.FilePath | None) -> bool:
+    """Whether a fit with this checkpoint narrows wide levels. One that began in format 1 goes on as it began."""
+    return path is None or not Path(path).exists() or storage.read(path, KIND, VERSION)[1].get("levelled", False)
 
 
 class Checkpoint:
@@ -24,6 +29,7 @@ class Checkpoint:
         self.path, self.settings, self.device, self.due = Path(path), settings, collection.x.device, 0.0
         if not self.path.parent.is_dir():
             raise FileNotFoundError(f"cannot write {self.path}: the folder {self.path.parent} does not exist")
+        self.levelled = levelled(path)
         digest = hashlib.sha256(repr((settings, seed)).encode())
         for values in (
             collection.x,
@@ -54,5 +60,6 @@ class Checkpoint:
             return
         tensors: dict[str, torch.Tensor] = files.pack(state.fitted) | {"incumbents": state.incumbents}
         meta = {"fingerprint": self.fingerprint, "history": state.history, "converged": state.converged}
+        meta["levelled"] = self.levelled
         storage.write(self.path, KIND, VERSION, tensors | (state.sums._asdict() if state.sums else {}), meta)
         self.due = time.monotonic() + INTERVAL

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from amtgp.data import labels
 from amtgp.data.collection import Collection
+from amtgp.data.levels import Levels
 from amtgp.data.schema import Schema
 from amtgp.inference.fitted import Fitted
 from amtgp.inference.shared import Settings, Shared
@@ -16,7 +17,7 @@ from amtgp.results.clock import CommonClock
 from fpdgp import storage
 from fpdgp.inputs import Layout
 
-KIND, VERSION = "amtgp result", 1
+KIND, VERSION = "amtgp result", 2
 LABELLED = ("tasks", "groups", "channels")
 
 
@@ -24,7 +25,8 @@ def save(
     path: storage.FilePath, schema: Schema, fitted: Fitted, clock: CommonClock, history: np.ndarray, converged: bool
 ) -> None:
     """Write a result."""
-    tensors = pack(fitted) | _tensors(schema, "schema") | _tensors(clock, "clock") | {"history": torch.tensor(history)}
+    tensors = pack(fitted) | _tensors(schema, "schema") | _tensors(schema.levels, "levels") | _tensors(clock, "clock")
+    tensors["history"] = torch.tensor(history)
     names = {
         name: None if (own := getattr(schema, name)) is None else list(map(labels.encode, own)) for name in LABELLED
     }
@@ -44,11 +46,14 @@ def load(path: storage.FilePath, device: torch.device) -> tuple[Schema, Fitted, 
     try:
         own = meta["schema"]
         own |= {name: None if own[name] is None else list(map(labels.decode, own[name])) for name in LABELLED}
-        schema = Schema(**own | {"layout": Layout.from_json(own["layout"])}, **_part(tensors, "schema"))
+        units, levels = _part(tensors, "schema"), _part(tensors, "levels")  # Format 1 has no levels.
+        own["levels"] = Levels(**levels) if levels else Levels.none(len(own["tasks"]), units["y_scale"])
+        schema = Schema(**own | {"layout": Layout.from_json(own["layout"])}, **units)
         clock = CommonClock(**meta["clock"], **_part(tensors, "clock"))
         fitted = unpack(tensors, Settings(**meta["settings"]))
         counts = fitted.collection.counts
-        if counts.shape != (len(schema.tasks), len(schema.y_scale)) or counts.sum() != len(fitted.collection.x):
+        shapes = {counts.shape, schema.levels.offsets.shape, (len(schema.tasks), len(schema.y_scale))}
+        if len(shapes) > 1 or counts.sum() != len(fitted.collection.x):
             raise ValueError("its series and its points do not agree")
         return schema, fitted, clock, tensors["history"].cpu().numpy(), meta["converged"]
     except (KeyError, TypeError, ValueError) as error:

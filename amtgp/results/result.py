@@ -254,7 +254,7 @@ class Result:
         series = self.survey.counts.nonzero()[:, 0] if tasks is None else self.schema.series(tasks).flatten()
         if not len(series):
             raise ValueError("tasks is empty")
-        spline, mean, covariance = self.survey.curve(series, spread)
+        spline, mean, covariance = self.survey.curve(series, self.schema.levels.offsets[series], spread)
         centre, scale = self.schema.y_centre[:, None], self.schema.y_scale[:, None]
         return Curve(spline, centre + scale * mean, scale.square().unsqueeze(-1) * covariance)
 

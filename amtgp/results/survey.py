@@ -78,14 +78,20 @@ class Survey:
         timing_share, amplitude_share, noise_share = (parts / parts.sum()).tolist()
         return timing_share, amplitude_share, noise_share
 
-    def curve(self, series: Tensor, spread: bool) -> Curve:
-        """The mean shape of some series, with its uncertainty; or, with ``spread``, their variation about it too."""
-        shared, latent = self.shared, self.latent[series]
+    def curve(self, series: Tensor, offsets: Tensor, spread: bool) -> Curve:
+        """The mean shape of some series, with its uncertainty; or, with ``spread``, their variation about it too.
+
+        Their ``offsets`` count as further factors, each with a curve that is 1 in its channel.
+        """
+        shared, (channels, factors, nodes) = self.shared, self.shared.mean.shape
+        curves = torch.cat([shared.mean, torch.eye(channels).to(offsets)[..., None].expand(-1, -1, nodes)], 1)
+        latent = torch.cat([self.latent[series], offsets], 1)
         mean = latent.mean(0)
-        among = (latent - mean).T @ (latent - mean) / max(1, len(series) - 1) + self.latent_covariance[series].mean(0)
-        covariance = torch.einsum("r,crmsn,s->cmn", mean, shared.covariance, mean)
-        covariance = covariance + shared.mean.mT @ among @ shared.mean * (spread + 1 / len(series))
-        return Curve(shared.spline, mean @ shared.mean, covariance)
+        among = (latent - mean).T @ (latent - mean) / max(1, len(series) - 1)
+        among[:factors, :factors] += self.latent_covariance[series].mean(0)
+        covariance = torch.einsum("r,crmsn,s->cmn", mean[:factors], shared.covariance, mean[:factors])
+        covariance = covariance + curves.mT @ among @ curves * (spread + 1 / len(series))
+        return Curve(shared.spline, mean @ curves, covariance)
 
     @cached_property
     def metric(self) -> tuple[Tensor, Tensor]:

@@ -33,7 +33,7 @@ def points(result: "Result", level: float | None) -> "pd.DataFrame":
     columns |= {"x": schema.restore_times(collection.x), "t": times.mean}
     if level is not None:
         columns["t_lower"], columns["t_upper"] = times.interval(level)
-    centre, scale = schema.y_centre[channel], schema.y_scale[channel]
+    centre, scale = schema.zero(series, channel), schema.y_scale[channel]
     numbers = {
         "y": centre + scale * collection.y,
         "fitted": centre + scale * result.survey.fitted,

@@ -59,7 +59,8 @@ class SeriesPrediction(Prediction):
         super().__init__(self._components, self._draws, query.shape, restore if len(back) else export)
         self._fitted, self._kept = fitted, dict[int, Mixture]()
         self._x, self._series, self._channel = (part[self._order] for part in query[:3])
-        self._centre, self._scale = schema.y_centre[self._channel], schema.y_scale[self._channel]
+        self._centre, self._scale = schema.zero(self._series, self._channel), schema.y_scale[self._channel]
+        self._unknown = _unknown_level(schema, fitted, self._series, self._channel)
         self._own_noise = fitted.noise[self._series, self._channel] * (noise is True)
         self._given_noise = torch.zeros_like(self._x)
         if not isinstance(noise, bool):
@@ -91,7 +92,8 @@ class SeriesPrediction(Prediction):
             found[..., entries] = torch.stack(particles.mixture(points, noise[entries]))
         weights, means, variances = found
         means.mul_(scale).add_(self._centre[part])
-        mixture = with_far_tails(Mixture(weights, means, variances.mul_(scale.square()).add_(self._given_noise[part])))
+        added = self._given_noise[part] + scale.square() * self._unknown[part]
+        mixture = with_far_tails(Mixture(weights, means, variances.mul_(scale.square()).add_(added)))
         if len(self._x) <= KEPT_POINTS:
             self._kept[part.start] = mixture
         return mixture
@@ -110,6 +112,9 @@ class SeriesPrediction(Prediction):
                 values[:, entries[own]] = paths.read(
                     particles, wobble, numbers, points.take(own), self._own_noise[entries[own]]
                 )
+        for series in self._series[self._unknown > 0].unique().tolist():
+            own, normals = self._series == series, paths.level_normals(series, fitted.shared.mean)
+            values[:, own] += normals[:, self._channel[own]] * self._unknown[own].sqrt()
         noise = torch.randn(values.shape, generator=generator, dtype=values.dtype, device="cpu").to(values)
         return self._centre + self._scale * values + self._given_noise.sqrt() * noise
 
@@ -127,11 +132,17 @@ def joint(
         for particles, entries, points in fitted.queries(flat, owners, torch.full_like(owners, channel)):
             added = fitted.noise[owners[entries], channel] * noise
             mean[entries], covariance[entries[:, None], entries] = particles.joint(points, added)
+        covariance = covariance + _unknown_level(schema, fitted, owners, channel) * (owners[:, None] == owners)
         means.append(mean)
         covariances.append(covariance.view(*part.shape, *part.shape).diagonal(dim1=0, dim2=2).permute(2, 0, 1))
-    centre, scale = schema.y_centre[channel], schema.y_scale[channel]
+    centre, scale = schema.zero(series, channel), schema.y_scale[channel]
     covariance = torch.cat(covariances).reshape(*x.shape, size)
     return centre + scale * torch.cat(means).view(x.shape), scale.square() * (covariance + covariance.mT) / 2
+
+
+def _unknown_level(schema: Schema, fitted: Fitted, series: Tensor, channel: Tensor | int) -> Tensor:
+    """The standard variance of each one's offset, which is known once it has a value."""
+    return schema.levels.variance[channel] * (fitted.collection.counts[series, channel] == 0)
 
 
 class Curve(NamedTuple):

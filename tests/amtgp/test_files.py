@@ -1,6 +1,7 @@
 import datetime
 import decimal
 import pickle
+import shutil
 import subprocess
 import sys
 import uuid
@@ -16,6 +17,8 @@ import fpdgp
 from fpdgp import storage
 
 FILES = Path(__file__).parent / "files"
+STEPS = np.arange(12.0)
+LEVELS = np.array([[0], [8], [20]]) + np.abs((STEPS + np.array([[0], [1], [2]])) % 8 - 4) / 2
 
 
 def test_a_new_process_gets_the_same_predictions(result, grid, tmp_path):
@@ -58,15 +61,28 @@ def test_format_1_opens_and_answers_as_it_did():
     assert (result.schema.channels, result.schema.groups) == (["sin", "cos"], [0, 1])
 
 
+def test_format_2_opens_and_answers_as_it_did():
+    """The file is a fit of ``LEVELS``."""
+    np.testing.assert_allclose(amtgp.load(FILES / "result-2.amtgp").predict(5.5).mean, [0.724, 9.2637, 21.7839], atol=1e-3)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_format_resumes_without_learning_again(version, monkeypatch, tmp_path):
+    path = shutil.copy(FILES / f"checkpoint-{version}.amtgp", tmp_path)
+    monkeypatch.delattr("amtgp.inference.training.learn")
+    for _ in range(2):
+        np.testing.assert_allclose(amtgp.fit(STEPS, LEVELS, checkpoint=path).predict(STEPS).mean, LEVELS, atol=0.3)
+
+
 def test_damaged_foreign_and_newer_files_are_refused(result, tmp_path):
     path = tmp_path / "fit"
     result.save(path)
-    whole, (tensors, meta) = path.read_bytes(), storage.read(path, "amtgp result", 1)
+    whole, (tensors, meta) = path.read_bytes(), storage.read(path, "amtgp result", 2)
     for content in (b"", whole[: len(whole) // 2], whole[:-1] + bytes([whole[-1] ^ 1]), pickle.dumps({"a": 1})):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="damaged"):
             amtgp.load(path)
-    for version, held, message in [(2, tensors, "newer"), (1, {"history": tensors["history"]}, "damaged")]:
+    for version, held, message in [(3, tensors, "newer"), (2, {"history": tensors["history"]}, "damaged")]:
         storage.write(path, "amtgp result", version, held, meta)
         with pytest.raises(ValueError, match=message):
             amtgp.load(path)
