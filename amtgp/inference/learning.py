@@ -57,12 +57,14 @@ class Origin(NamedTuple):
     Attributes:
         affine: ``clocks x 2``, the offset and slope of each drift.
         one_shape: with one factor, so that the warps get the first chance at every difference.
+        trends: with factors for each series' straight line, and others for what is left.
         rigid: with the warps held near the identity throughout.
     """
 
     affine: Tensor
     one_shape: bool = False
     rigid: bool = False
+    trends: bool = False
 
 
 class Learner:
@@ -90,7 +92,8 @@ class Learner:
             self.drift_kernel.value[: covariances.STIFFNESS["free"]] = math.log(RIGID)
         self.spline = Spline(template.even_nodes(self._span(times, 0), self.lengthscale))
         self.residual = ResidualLearner(blocks, self.spline, self.lengthscale, noise, present=self.settings.residual)
-        latent = start.latent_positions(batch, times, 1 if origin.one_shape else self._most_factors())[None]
+        positions = start.positions_with_trends if origin.trends else start.latent_positions
+        latent = positions(batch, times, 1 if origin.one_shape else self._most_factors())[None]
         self.first_latent = latent[0]
         self.draws = Draws(
             times[None], torch.ones_like(times)[None], latent, torch.full_like(latent, 1e-3).diag_embed()

@@ -13,6 +13,7 @@ from amtgp.data.collection import Batch
 from amtgp.inference import start
 from amtgp.inference.learning import Learner, Origin, Task
 from amtgp.inference.shared import Settings
+from amtgp.inference.trends import Trends
 from amtgp.inference.whitening import Blocks
 from amtgp.kernels.covariances import NOISE
 
@@ -38,6 +39,11 @@ def leaders(batch: Batch, settings: Settings, landmarks: Tensor, seed: int) -> I
         field[Learner(task, Origin(identity))] = GRACE[0]
     if settings.warp != "none" and len(energies) > 1 and energies[0] > DOMINANT * energies.sum():
         field[Learner(task, Origin(matched, one_shape=True))] = GRACE[1]
+    if settings.warp != "none" and (trends := Trends.of(batch.x, batch.y, batch.used)).steep():
+        flat = batch._replace(y=trends.standard())
+        lengthscale, noise = start.lengthscale_and_noise(flat)
+        finer = task._replace(lengthscale=lengthscale, noise=noise * float(trends.variance()))
+        field[Learner(finer, Origin(start.affine_drifts(flat), trends=True))] = DECIDED
     while running := [learner for learner in field if not learner.finished]:
         yield leader, False
         for learner in running:

@@ -14,7 +14,6 @@ from amtgp.kernels.covariances import NOISE, RESIDUAL, Hyper
 from amtgp.kernels.spline import Spline
 
 FIRST_VARIANCE = 1e-3  # Of each part of the residual: small, so that the warps explain what they can first.
-FIRST_MISFIT = 0.03  # Added to the first guess of the noise, for what the start leaves unaligned.
 ABSENT = -60.0  # The log variance of a residual that is turned off.
 DITHER = 0.01  # Noise of this share of the residual's mean square is added, or noise-free data would set the kernel
 # by its finest wiggles, which say nothing about gaps.
@@ -36,7 +35,7 @@ class ResidualLearner:
         self.kernel = Rprop(RESIDUAL, like, 0.5, (channels,))
         self.kernel.centre_on(smooth_length=math.log(lengthscale), rough_length=math.log(lengthscale))
         self.kernel.value[:, :NOISE] = math.log(FIRST_VARIANCE) if present else ABSENT
-        self.kernel.value[:, NOISE] = math.log(noise + FIRST_MISFIT)
+        self.kernel.value[:, NOISE] = math.log(noise)
         self.profile, self.dither = self._flat_profile(), like.new_zeros(channels)
 
     def regrid(self, spline: Spline) -> None:

@@ -8,6 +8,7 @@ from amtgp.inference import matching
 from amtgp.inference.drift import Drift, linear_taps
 from amtgp.inference.newton import ANCHOR_PRECISION
 from amtgp.inference.shared import Shared
+from amtgp.inference.trends import Trends
 
 PROPOSALS = 4  # For a clock, at most.
 MARGIN = 6.0  # A placement that costs this much more than the best is not proposed.
@@ -23,16 +24,26 @@ BEND = 0.25  # The change of slope between joints that costs half a nat.
 
 def proposals(shared: Shared, batch: Batch) -> tuple[Tensor, Tensor]:
     """Promising inducing values, ``proposals x inducing``, and the clock of each."""
+    grid = matching.fine_grid(batch.x)
+    curves = shared.spline.taps(grid).read((shared.shapes @ shared.mean).transpose(0, 1).flatten(0, 1).T.contiguous())
+    curves = curves.T.reshape(len(shared.shapes), -1, len(grid))
+    known = ((shared.span[0] <= grid) & (grid <= shared.span[1])).expand_as(curves)
+    u, owners = _matches(shared, batch, curves, known)
+    trends = Trends.of(batch.x, batch.y, batch.used)
+    if len(steep := trends.steep(1).nonzero()[:, 0]):
+        flat = batch._replace(y=trends.standard(1)).take(steep)
+        more, which = _matches(shared, flat, Trends.of(grid, curves, known).standard(1), known)
+        return torch.cat([u, more]), torch.cat([owners, steep[which]])
+    return u, owners
+
+
+def _matches(shared: Shared, batch: Batch, curves: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
     extent = batch.extent()
     ends, suits = matching.placements(extent)
     clocks = torch.arange(len(extent), device=extent.device)
     if not len(ends):
         return extent.new_zeros(0, len(shared.drift.spline)), clocks[:0]
-    grid = matching.fine_grid(extent)
-    curves = shared.spline.taps(grid).read((shared.shapes @ shared.mean).transpose(0, 1).flatten(0, 1).T.contiguous())
-    curves = curves.T.reshape(len(shared.shapes), -1, len(grid))
-    known = ((shared.span[0] <= grid) & (grid <= shared.span[1])).to(grid).expand_as(curves)
-    relative, shapes = matching.mismatch(batch, matching.References(curves, known), ends).min(2)
+    relative, shapes = matching.mismatch(batch, matching.References(curves, known.to(curves)), ends).min(2)
     costs = (matching.cost(relative).sum(1) + _prior_cost(shared, batch, ends)).where(suits, torch.inf)
     limit, picks = costs.amin(1) + MARGIN, []
     for _ in range(PROPOSALS):

@@ -10,12 +10,14 @@ from amtgp.data.suspects import suspects
 from amtgp.inference import matching
 from amtgp.inference.drift import Drift
 from amtgp.inference.search import anchored
+from amtgp.inference.trends import Trends
 from amtgp.inference.whitening import Blocks, Whitener
 from amtgp.kernels.covariances import NOISE, RESIDUAL
 
 PROBED_POINTS = 1500  # From which the lengthscale is guessed.
 LENGTHSCALES = (0.004, 2.0, 10)  # The least, the greatest and the number tried.
 NOISE_RATIOS = (1e-4, 1e-2, 1e-1, 1.0, 8.0)  # Without the last, mere noise would pass for a very short lengthscale.
+MISFIT = 0.03  # Added to the first guess of the noise, for what the start leaves unaligned.
 REFERENCES = 20  # Series that each series is matched against.
 NEAR = 0.0213  # A reference is known this far from its points, or as far as their spacing. Odd, to avoid ties.
 SPREAD = 0.25  # The prior standard deviation of a shift, and of a log stretch, between two series.
@@ -54,7 +56,7 @@ def lengthscale_and_noise(batch: Batch) -> tuple[float, float]:
         # Such a GP takes spikes one sample wide for noise. If they recur, the template must resolve them.
         gaps = whole.x.diff()[whole.seen[..., 1:]]
         lengthscale = min(lengthscale, float(gaps[gaps > 0].median()))
-    return lengthscale, ratio * variance
+    return lengthscale, ratio * variance + MISFIT
 
 
 def affine_drifts(batch: Batch) -> Tensor:
@@ -113,6 +115,13 @@ def latent_positions(batch: Batch, times: Tensor, most: int) -> Tensor:
     scores = left[:, :rank] * sizes[:rank] / (coverage.sum() * len(values)).sqrt().clamp_min(1e-9) * len(values) ** 0.5
     signs = scores.gather(0, scores.abs().argmax(0, keepdim=True)).sign()  # Which the SVD leaves open.
     return (scores * signs).view(*times.shape[:2], rank)
+
+
+def positions_with_trends(batch: Batch, times: Tensor, most: int) -> Tensor:
+    """As ``latent_positions``, of the series less their straight lines; and then two more factors for those."""
+    trends = Trends.of(times, batch.y, batch.used)
+    shapes = latent_positions(batch._replace(y=trends.standard()), times, max(1, most - 2))
+    return torch.cat([shapes, trends.coefficients.mean(2)], -1)
 
 
 def resample(x: Tensor, y: Tensor, used: Tensor, grid: Tensor) -> matching.References:

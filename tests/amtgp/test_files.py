@@ -63,7 +63,9 @@ def test_format_1_opens_and_answers_as_it_did():
 
 def test_format_2_opens_and_answers_as_it_did():
     """The file is a fit of ``LEVELS``."""
-    np.testing.assert_allclose(amtgp.load(FILES / "result-2.amtgp").predict(5.5).mean, [0.724, 9.2637, 21.7839], atol=1e-3)
+    np.testing.assert_allclose(
+        amtgp.load(FILES / "result-2.amtgp").predict(5.5).mean, [0.724, 9.2637, 21.7839], atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("version", [1, 2])
