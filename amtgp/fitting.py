@@ -15,7 +15,7 @@ from amtgp.inference import training
 from amtgp.inference.shared import Settings
 from amtgp.inference.training import Training
 from amtgp.kernels.covariances import STIFFNESS
-from amtgp.results.checkpoint import Checkpoint, levelled
+from amtgp.results.checkpoint import Checkpoint, robust_units
 from amtgp.results.clock import CommonClock, centred_clock
 from amtgp.results.result import Result
 from fpdgp.storage import FilePath
@@ -95,7 +95,7 @@ def fit(
     host = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     with torch.inference_mode(False), torch.no_grad(), host:
         records = reading.read(x, y, task, data, noise if known else None, warp_group)
-        schema, collection = collect(records, device, level=levelled(checkpoint))
+        schema, collection = collect(records, device, robust=robust_units(checkpoint))
         del records  # They are as large as the collection.
         collection = with_anchors(schema, collection, bool(pin_ends), landmarks, None)
         if collection.anchors.shape[1] > STIFFNESS[stiffness] and stiffness in ("shift", "stretch"):

@@ -13,6 +13,7 @@ RUN = 4  # A thinned series keeps runs of neighbours, which show its noise.
 BATCH_POINTS = 2**15  # Padded points worked on at once: about what the processor's cache holds.
 ACCELERATED = 32  # How many times more on a GPU, where the cost is in the number of operations.
 CLOCK_POINTS = 64  # A clock costs about as much as this many points, however few it has.
+STRAY = 5.02  # A standard time further out is a stray: it sets neither the units nor the template's span.
 WILDEST = 30.0  # An outlier's value is cut here, in standard deviations.
 
 
@@ -55,9 +56,10 @@ class Batch(NamedTuple):
         return Batch(x, y, seen, wild, noise, source, self.anchors)
 
     def extent(self) -> Tensor:
-        """``clocks x 2``: the first and the last time seen on each clock, or zeros."""
-        first = self.x.where(self.seen, torch.inf).flatten(1).amin(1)
-        last = self.x.where(self.seen, -torch.inf).flatten(1).amax(1)
+        """``clocks x 2``: the first and the last time seen on each clock, strays apart, or zeros."""
+        seen = self.seen & (self.x.abs() < STRAY)
+        first = self.x.where(seen, torch.inf).flatten(1).amin(1)
+        last = self.x.where(seen, -torch.inf).flatten(1).amax(1)
         return torch.stack([first, last], 1).nan_to_num(posinf=0, neginf=0)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from amtgp.data import labels
-from amtgp.data.collection import Collection
+from amtgp.data.collection import STRAY, Collection
 from amtgp.data.levels import Levels, means, outliers, take_out
 from amtgp.data.reading import Records
 from amtgp.data.times import read_times, restore_times
@@ -20,12 +20,13 @@ from fpdgp.panel import standardisation
 
 MAX_CLOCK_POINTS = 200_000  # The longest series on a clock, times its series and channels.
 COARSEST = 1e-4  # Rounding may move a time by at most this share of the range of the times.
+STRAYS = 0.005  # At most this share of the times at each end may be strays.
 MAX_REACH = 1e6  # How many ranges of the fitted times away a later time may lie.
 
 
 @dataclass(frozen=True)
 class Schema:
-    """Labels and units. In standard units the fitted times run from -1 to 1, and each channel has variance 1.
+    """Labels and units. In standard units the times, strays apart, run from -1 to 1, and y has variance 1.
 
     Attributes:
         tasks: the label of each series.
@@ -93,11 +94,14 @@ class Schema:
         return standard
 
 
-def collect(records: Records, device: torch.device, *, level: bool = True) -> tuple[Schema, Collection]:
-    """Choose the units for some records, and sort them into a collection. With ``level``, wide levels are narrowed."""
+def collect(records: Records, device: torch.device, *, robust: bool = True) -> tuple[Schema, Collection]:
+    """Choose the units for some records, and sort them into a collection.
+
+    If ``robust``, neither stray times nor wide differences of level set the units.
+    """
     if not len(records.x):
         raise ValueError("there is no data: no time in x has a value in y")
-    low, high = records.x.min().item(), records.x.max().item()
+    low, high = _bulk(records.x) if robust else (records.x.min().item(), records.x.max().item())
     if low == high:
         raise ValueError("x holds only one time. A series needs values at several")
     if np.spacing(max(abs(low), abs(high))) > COARSEST * (high - low):
@@ -113,7 +117,7 @@ def collect(records: Records, device: torch.device, *, level: bool = True) -> tu
     for number in range(len(ones)):
         if not (channel == number).any():
             raise ValueError(f"channel {(records.channels or [0])[number]!r} of y has no values")
-    levels, raw = take_out(raw) if level else (schema.levels, raw)
+    levels, raw = take_out(raw) if robust else (schema.levels, raw)
     units = [standardisation(raw.y[(channel == number) & ~raw.wild]) for number in range(len(ones))]
     centre, scale = (torch.stack(values) for values in zip(*units, strict=True))
     standard = replace(raw, y=(raw.y - centre[channel]) / scale[channel], noise=raw.noise / scale[channel].square())
@@ -184,11 +188,20 @@ def with_anchors(schema: Schema, collection: Collection, ends: bool, landmarks: 
             raise ValueError(f"series {task!r} needs {count} landmarks in increasing order, with NaN for any unknown")
         anchors[collection.clock[schema.series(task)], 2 * ends :] = times
     if ends:
-        owners = collection.clock[collection.rows // collection.counts.shape[1]]
+        near = collection.x.abs() < STRAY
+        owners = collection.clock[collection.rows[near] // collection.counts.shape[1]]
         for column, reduction in enumerate(("amin", "amax")):
-            anchors[:, column].scatter_reduce_(0, owners, collection.x, reduction, include_self=False)
+            anchors[:, column].scatter_reduce_(0, owners, collection.x[near], reduction, include_self=False)
         anchors[anchors[:, 0] == anchors[:, 1], :2] = torch.nan
     return replace(collection, anchors=anchors)
+
+
+def _bulk(x: Tensor) -> tuple[float, float]:
+    """The first and the last time, but for a few strays."""
+    low, high = (x.topk(round(STRAYS * len(x)) + 1, largest=last).values[-1] for last in (False, True))
+    if high > low:
+        x = x[(2 * x - low - high).abs() < STRAY * (high - low)]
+    return x.min().item(), x.max().item()
 
 
 def _sorting(keys: list[Tensor]) -> Tensor:

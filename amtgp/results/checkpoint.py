@@ -17,9 +17,9 @@ KIND, VERSION = "amtgp checkpoint", 2
 INTERVAL = 30.0  # Seconds between writes.
 
 
-def levelled(path: storage.FilePath | None) -> bool:
-    """Whether a fit with this checkpoint narrows wide levels. One that began in format 1 goes on as it began."""
-    return path is None or not Path(path).exists() or storage.read(path, KIND, VERSION)[1].get("levelled", False)
+def robust_units(path: storage.FilePath | None) -> bool:
+    """Whether a fit with this checkpoint chooses robust units. One that began in format 1 goes on as it began."""
+    return path is None or not Path(path).exists() or storage.read(path, KIND, VERSION)[1].get("robust_units", False)
 
 
 class Checkpoint:
@@ -29,7 +29,7 @@ class Checkpoint:
         self.path, self.settings, self.device, self.due = Path(path), settings, collection.x.device, 0.0
         if not self.path.parent.is_dir():
             raise FileNotFoundError(f"cannot write {self.path}: the folder {self.path.parent} does not exist")
-        self.levelled = levelled(path)
+        self.robust_units = robust_units(path)
         digest = hashlib.sha256(repr((settings, seed)).encode())
         for values in (
             collection.x,
@@ -60,6 +60,6 @@ class Checkpoint:
             return
         tensors: dict[str, torch.Tensor] = files.pack(state.fitted) | {"incumbents": state.incumbents}
         meta = {"fingerprint": self.fingerprint, "history": state.history, "converged": state.converged}
-        meta["levelled"] = self.levelled
+        meta["robust_units"] = self.robust_units
         storage.write(self.path, KIND, VERSION, tensors | (state.sums._asdict() if state.sums else {}), meta)
         self.due = time.monotonic() + INTERVAL

@@ -192,6 +192,26 @@ def test_wild_outliers_change_nothing_else(frame, result, grid):
     assert np.sqrt(np.mean((found.predict(grid).mean - result.predict(grid).mean) ** 2)) < 0.02
 
 
+@pytest.mark.parametrize("stray", [-300.0, 50.0])
+def test_a_stray_time_changes_nothing_else(frame, result, grid, stray):
+    found = fit(pd.concat([frame, frame[:1].assign(x=stray)]))
+    assert np.sqrt(np.mean((found.predict(grid).mean - result.predict(grid).mean) ** 2)) < 0.02
+    np.testing.assert_allclose(found.warp(grid[4:14]).mean, result.warp(grid[4:14]).mean, atol=0.01)
+    assert stray in found.to_frame(level=None).x.round(6).tolist()
+
+
+def test_a_stray_time_is_not_pinned_as_an_end(frame):
+    found = fit(pd.concat([frame, frame[:1].assign(x=50.0)]), pin_ends=True)
+    assert np.ptp(found.warp(frame.groupby("task").x.max(), np.arange(8)).mean) < 2e-3
+
+
+def test_peaks_on_drifting_baselines_are_aligned_and_so_are_new_ones():
+    shifts, slopes = np.linspace(-0.15, 0.15, 11), np.random.default_rng(0).normal(0, 4, (11, 1))
+    values = noisy(bump(X, 0.5 + shifts[:, None], 0.03) + slopes * (X - 0.5))
+    result = amtgp.fit(X, values[1::2]).extend(X, values[::2])
+    assert result.warp(0.5 + np.r_[shifts[1::2], shifts[::2]], np.arange(11)).mean.std() < 0.005
+
+
 def test_a_spike_in_every_series_is_signal():
     values = noisy(np.tile(np.sin(4 * X), (8, 1)))
     values[:, 30] += 3

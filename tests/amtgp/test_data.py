@@ -70,9 +70,12 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_numbers(form):
-    _, collection = FORMS[form]()
+    schema, collection = FORMS[form]()
+    y = collection.y + schema.levels.offsets.take(collection.rows)
     np.testing.assert_allclose(collection.x, (np.tile(X, (3, 1)) / 3.5 - 1)[SEEN], atol=1e-9)
-    np.testing.assert_allclose(collection.y, (Y[SEEN] - np.nanmean(Y)) / np.nanstd(Y, ddof=1), atol=1e-9)
+    np.testing.assert_allclose(y / y.std(), (Y[SEEN] - np.nanmean(Y)) / np.nanstd(Y, ddof=1), atol=1e-9)
+    np.testing.assert_allclose(collection.y, standard(X, Y)[1].y, atol=1e-9)
+    assert collection.y.std() == pytest.approx(1)
     assert collection.counts.tolist() == [[5], [4], [5]]
 
 
