@@ -57,8 +57,8 @@ class Origin(NamedTuple):
     Attributes:
         affine: ``clocks x 2``, the offset and slope of each drift.
         one_shape: with one factor, so that the warps get the first chance at every difference.
-        trends: with factors for each series' straight line, and others for what is left.
         rigid: with the warps held near the identity throughout.
+        trends: with factors for each series' straight line, and others for what is left.
     """
 
     affine: Tensor

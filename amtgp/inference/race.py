@@ -2,7 +2,8 @@
 
 No one origin suits all data. Matching the series finds large shifts, but can mistake one shape for another on a
 different clock; and shapes added at the start can stand in for warps. To lose a large shift costs most, and the early
-bounds flatter the other origins, so the matched learner runs to the end unless it is clearly beaten.
+bounds flatter the other origins, so the matched learner runs to the end unless it is clearly beaten. A drifting
+baseline misleads them all, so where there is one a further learner starts from the series without their trends.
 """
 
 from collections.abc import Iterator

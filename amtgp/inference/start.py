@@ -31,7 +31,7 @@ IMPUTATIONS = 5
 
 
 def lengthscale_and_noise(batch: Batch) -> tuple[float, float]:
-    """Those of a Matérn-5/2 GP for each series, by a search over a grid."""
+    """Those of a Matérn-5/2 GP for each series, by a search over a grid. The noise includes ``MISFIT``."""
     whole = batch
     batch = batch.take(slice(None, None, max(1, batch.x.numel() // PROBED_POINTS)))
     blocks, used = Blocks.of(batch).compressed(), batch.used

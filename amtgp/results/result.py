@@ -162,7 +162,10 @@ class Result:
         return tables.series(self)
 
     def latent(self) -> Latent:
-        """Who is alike. Distances are root mean square differences of shape, in standard deviations of y."""
+        """Who is alike. Distances are root mean square differences of shape, in standard deviations of y.
+
+        Here, in ``misfit`` and in ``variance_split``, levels count as no further apart than the series vary.
+        """
         return Latent(*(values.cpu().numpy().copy() for values in self.survey.positions))
 
     def similarity(self) -> "pd.DataFrame":
@@ -199,7 +202,10 @@ class Result:
         return self._gpytorch[1]
 
     def model_data(self) -> tuple[Tensor, Tensor]:
-        """The inputs and targets of ``model``: times scaled to [-1, 1], series numbered as in ``tasks``, standard y."""
+        """The inputs and targets of ``model``: times scaled to [-1, 1], series numbered as in ``tasks``, standard y.
+
+        Wide differences of level are narrowed in it.
+        """
         collection, channels = self.fitted.collection, len(self.schema.y_scale)
         columns = [collection.x, *[collection.rows % channels] * (channels > 1), collection.rows // channels]
         return torch.stack(columns, 1)[~collection.wild], collection.y[~collection.wild]
