@@ -11,19 +11,21 @@ import pandas as pd
 
 import amtgp
 import fpdgp
-from amtgp.inference import calibration, clusters, factors, learning, matching, placing, race
+from amtgp.data import levels
+from amtgp.inference import calibration, clusters, factors, learning, matching, placing, race, trends
 from benchmarks.common import publish, timed
-from benchmarks.series import arguments, hide_segments, like_peaks, named_sets, narrow_peaks, scores
+from benchmarks.series import arguments, baselines, hide_segments, like_peaks, named_sets, narrow_peaks, scores
 
 NEVER = 10**6
 type Patch = tuple[Any, str, Any]  # A module, one of its constants, and the value that turns an ingredient off.
 type Cases = dict[str, Callable[[int], tuple[pd.DataFrame, pd.DataFrame]]]  # Training and test rows for each split.
-HARD: Cases = {"narrow peaks": narrow_peaks, "like peaks": like_peaks}
 ABLATIONS: dict[str, tuple[dict[str, Any], list[Patch]]] = {
     "the warps": ({"warp": "none"}, []),
     "the warps' uncertainty": ({"warp": "map"}, []),
     "the fast bends": ({"stiffness": "smooth"}, []),
     "the search for shifts": ({}, [(matching, "MOST_SHIFT", 0)]),
+    "narrowed levels": ({}, [(levels, "FLAT", NEVER)]),
+    "matching without trends": ({}, [(trends, "STEEP", NEVER)]),
     "the race of starts": ({}, [(race, "SLIGHT", NEVER), (race, "DOMINANT", NEVER)]),
     "several modes a warp": ({}, [(placing, "DISTINCT", NEVER)]),
     "the residual": ({"residual": False}, []),
@@ -34,6 +36,14 @@ ABLATIONS: dict[str, tuple[dict[str, Any], list[Patch]]] = {
     "the adaptive nodes": ({}, [(learning, "REGRID", ())]),
     "the widening": ({}, [(calibration, "FACTORS", (0.0, 0.0, 1))]),
 }
+
+
+def two_shapes(seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    frame = amtgp.datasets.two_shapes(seed)
+    return frame[~frame.hidden], frame[frame.hidden]
+
+
+HARD: Cases = {"narrow peaks": narrow_peaks, "like peaks": like_peaks, "two shapes": two_shapes, "baselines": baselines}
 
 
 @contextmanager
@@ -79,8 +89,7 @@ def ablation(cases: Cases, splits: int) -> pd.DataFrame:
             "SMSE ratio": f"{ratio:.2f} ± {ratio * logs[own].sem():.2f}",
             "NLPD rise": f"{rises[own].mean():.3f} ± {rises[own].sem():.3f}",
             "lowest coverage": less.coverage[own].groupby("set").mean().min(),
-            "narrow peaks: SMSE ratio": np.exp(logs["narrow peaks"].mean()),
-            "like peaks: NLPD rise": round(rises["like peaks"].mean(), 2),
+            **{case: f"{np.exp(logs[case].mean()):.2f}, {rises[case].mean():+.2f}" for case in HARD},
         }
     return pd.DataFrame(rows).T.rename_axis("without")
 

@@ -63,6 +63,13 @@ def like_peaks(seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     return frame[~hidden], frame[hidden]
 
 
+def baselines(seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The same for peaks on baselines that lie far apart, and drift by more than the peaks' height."""
+    frame = family("two peaks", series=12, points=70, seed=seed, size=2)
+    levels, slopes = np.random.default_rng(seed).normal(size=(2, 12))[:, frame.task]
+    return hide_segments(frame.assign(y=frame.y + 100 * levels + 3 * slopes * frame.x), seed)
+
+
 def arguments(description: str | None) -> argparse.ArgumentParser:
     """A parser that takes CSV files with the columns task, x and y."""
     parser = argparse.ArgumentParser(description=description)
