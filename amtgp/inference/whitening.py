@@ -39,13 +39,12 @@ class Blocks(NamedTuple):
     @classmethod
     def of(cls, batch: Batch) -> "Blocks":
         """The windows of a batch."""
-        length, device = batch.x.shape[-1], batch.x.device
-        offsets = torch.tensor([-lag for lag in LAGS if lag <= length - BLOCK] + list(range(BLOCK)), device=device)
-        index = torch.arange(0, length, BLOCK, device=device)[:, None] + offsets
-        index, real = index.clamp_min(0), index >= 0
-        x = batch.x[..., index]
-        lags = (x.unsqueeze(-1) - x.unsqueeze(-2)).abs_()
-        return cls(index, batch.seen[..., index] & real, extra_noise(batch)[..., index], lags)
+        return cls.at(*_windows(batch))
+
+    @classmethod
+    def at(cls, places: Tensor, x: Tensor, seen: Tensor, noise: Tensor) -> "Blocks":
+        """From the times in each window."""
+        return cls(places, seen, noise, (x.unsqueeze(-1) - x.unsqueeze(-2)).abs_())
 
     def compressed(self) -> "Blocks":
         """The same windows, for many evaluations: points on a grid have few distinct lags."""
@@ -90,9 +89,14 @@ class Whitener(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch, parameters: Tensor) -> "Whitener":
-        """That of a batch."""
-        blocks = Blocks.of(batch)
-        return cls.from_roots(blocks, blocks.inverse_roots(blocks.covariance(parameters)))
+        """That of a batch. Points on a grid have few distinct windows, and each is factorised once."""
+        places, *fields = _windows(batch)
+        x, seen, noise = (field.transpose(2, 3).flatten(0, 2) for field in fields)
+        chosen, which = _distinct([((x - x[..., -1:]) / RESOLUTION).round().long(), seen, noise.view(torch.long)])
+        blocks = Blocks.at(places, *(field[chosen, None, :, None] for field in (x, seen, noise)))
+        own = cls.from_roots(blocks, blocks.inverse_roots(blocks.covariance(parameters)))
+        which = which.view(*batch.x.shape[:2], 1, -1) * x.shape[1] + torch.arange(x.shape[1], device=x.device)[:, None]
+        return cls(places, own.rows.flatten(0, 3)[which], own.trace.take(which).sum(-1))
 
     def __call__(self, values: Tensor) -> Tensor:
         """W times ``draws x clocks x members x channels x points x columns``."""
@@ -118,6 +122,24 @@ class Whitener(NamedTuple):
         )
         variance = precision.where(precision > 0, 1).reciprocal()
         return solved * variance, variance
+
+
+def _windows(batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The arguments of ``Blocks.at``."""
+    length, device = batch.x.shape[-1], batch.x.device
+    offsets = torch.tensor([-lag for lag in LAGS if lag <= length - BLOCK] + list(range(BLOCK)), device=device)
+    index = torch.arange(0, length, BLOCK, device=device)[:, None] + offsets
+    index, real = index.clamp_min(0), index >= 0
+    return index, batch.x[..., index], batch.seen[..., index] & real, extra_noise(batch)[..., index]
+
+
+def _distinct(fields: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """One row of each kind, and the kind of each row, by a 64-bit hash of its whole numbers."""
+    rows = torch.cat([field.flatten(1) for field in fields], 1)
+    factors = torch.randint(2**62, rows.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
+    kinds, which = ((rows ^ (rows >> 32)) * (2 * factors.to(rows) + 1)).sum(1).unique(return_inverse=True)
+    numbers = torch.arange(len(rows), device=rows.device)
+    return torch.zeros_like(kinds).scatter_reduce_(0, which, numbers, "amax"), which
 
 
 def extra_noise(batch: Batch) -> Tensor:

@@ -18,6 +18,7 @@ def side_by_side[Job, Done](work: Callable[[Job], Done], batches: Sequence[Job],
         yield from map(torch.no_grad()(work), batches)
         return
     pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,))
+    torch.set_num_threads(1)  # Or the caller's own threads would compete with the workers.
     try:
         yield from pool.map(torch.no_grad()(work), batches)
     finally:

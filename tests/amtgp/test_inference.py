@@ -7,7 +7,9 @@ import pytest
 import scipy.integrate
 import torch
 
+from amtgp.data import reading
 from amtgp.data.collection import Collection
+from amtgp.data.schema import collect
 from amtgp.inference import newton
 from amtgp.inference.kriging import Points, error_covariance, krige
 from amtgp.inference.particles import widened, with_far_tails
@@ -108,3 +110,15 @@ def test_widening_scales_the_variance_and_far_tails_bound_the_cost_of_a_miss():
     torch.testing.assert_close(changed.moments(), (mean, 2.5 * variance + 0.1))
     torch.testing.assert_close(changed.weights.sum(0), torch.ones(3))
     assert (changed.log_prob(mean + 300 * variance.sqrt()) > -40).all()
+
+
+def test_sharing_windows_changes_no_whitener():
+    generator = np.random.default_rng(0)
+    values = generator.normal(size=(5, 70, 2))
+    values[0, 50:], values[1, 20:30, 1], values[2, 40, 0] = np.nan, np.nan, 1000
+    noise = np.where(np.arange(5)[:, None, None] == 3, generator.random(values.shape), 0.1)
+    records = reading.read(np.arange(70), values, None, None, noise, [0, 0, 1, 1, 2])
+    batch = collect(records, torch.device("cpu"))[1].batch(torch.arange(3))
+    blocks, parameters = Blocks.of(batch), torch.cat([PARAMETERS, PARAMETERS - 0.5])
+    each = Whitener.from_roots(blocks, blocks.inverse_roots(blocks.covariance(parameters)))
+    torch.testing.assert_close(Whitener.of(batch, parameters), each)
