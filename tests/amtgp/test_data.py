@@ -61,7 +61,7 @@ FORMS = {
     "huge and tiny": lambda: standard(1e9 * X, 1e-9 * Y),
     "nanoseconds": lambda: standard(START.value + 3600 * 10**9 * X, Y),
     "zoned dates": lambda: standard(START + pd.to_timedelta(X, "h"), Y),
-    "numpy dates": lambda: standard(np.datetime64("2024-02-27") + X, Y),
+    "numpy dates": lambda: standard(np.datetime64("2024-02-27") + X.astype("m8[D]"), Y),
     "python dates": lambda: standard([datetime.date(2024, 2, 27) + datetime.timedelta(int(day)) for day in X], Y),
     "periods": lambda: standard(pd.period_range("2024-02-27", periods=8, freq="D")[X], Y),
     "durations": lambda: standard("x", "y", task="task", data=LONG.assign(x=pd.to_timedelta(LONG.x, "ms"))),

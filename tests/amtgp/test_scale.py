@@ -59,6 +59,16 @@ def test_workers_keep_the_order_and_leave_the_threads_as_they_were():
     assert (doubled.tolist(), doubled.requires_grad, found) == (list(range(0, 24, 2)), False, (3, 3))
 
 
+def test_a_prediction_in_chunks_on_threads_is_the_same(whole, monkeypatch):
+    expected, threads = whole.predict(FRAME.x[::-1], FRAME.task[::-1]).log_prob(FRAME.y[::-1]), torch.get_num_threads()
+    monkeypatch.setattr("fpdgp.prediction.CHUNK", 100)
+    torch.set_num_threads(2)
+    with torch.inference_mode():
+        found = whole.predict(FRAME.x[::-1], FRAME.task[::-1]).log_prob(FRAME.y[::-1])
+    torch.set_num_threads(threads)
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
 def test_an_interrupted_fit_is_usable_and_resumes_to_the_same_result(whole, monkeypatch, tmp_path):
     interrupt(monkeypatch, fitted.Fitted, "record", 5)
     with pytest.warns(UserWarning, match="interrupted"):
