@@ -95,13 +95,14 @@ def fit(
     host = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     with torch.inference_mode(False), torch.no_grad(), host:
         records = reading.read(x, y, task, data, noise if known else None, warp_group)
-        schema, collection = collect(records, device, robust=robust_units(checkpoint))
+        robust = robust_units(checkpoint)
+        schema, collection = collect(records, device, robust=robust)
         del records  # They are as large as the collection.
         collection = with_anchors(schema, collection, bool(pin_ends), landmarks, None)
         if collection.anchors.shape[1] > STIFFNESS[stiffness] and stiffness in ("shift", "stretch"):
             raise ValueError(f"a warp of stiffness {stiffness!r} cannot meet so many landmarks and pinned ends")
         fixed = None if reference is None else int(collection.clock[schema.series(reference, "reference")])
-        file = None if checkpoint is None else Checkpoint(checkpoint, collection, settings, int(seed))
+        file = None if checkpoint is None else Checkpoint(checkpoint, collection, settings, int(seed), robust=robust)
         state, finished = _train(collection, settings, int(seed), progress, file, distributed)
         fitted = state.fitted
         clocks = collection.clock[collection.counts.any(1)].unique() if finished else training.sample(collection)[0]

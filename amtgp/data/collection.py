@@ -57,7 +57,7 @@ class Batch(NamedTuple):
 
     def extent(self) -> Tensor:
         """``clocks x 2``: the first and the last time seen on each clock, strays apart, or zeros."""
-        seen = self.seen & (self.x.abs() < STRAY)
+        seen = self.seen & ~stray(self.x)
         first = self.x.where(seen, torch.inf).flatten(1).amin(1)
         last = self.x.where(seen, -torch.inf).flatten(1).amax(1)
         return torch.stack([first, last], 1).nan_to_num(posinf=0, neginf=0)
@@ -158,6 +158,11 @@ class Collection:
     @cached_property
     def _by_clock(self) -> tuple[Tensor, Tensor]:
         return self.clock.argsort(stable=True), self.sizes.cumsum(0) - self.sizes
+
+
+def stray(x: Tensor) -> Tensor:
+    """Which standard times are strays."""
+    return x.abs() >= STRAY
 
 
 def at_once(size: int, like: Tensor) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from amtgp.data import labels
-from amtgp.data.collection import STRAY, Collection
+from amtgp.data.collection import Collection, stray
 from amtgp.data.levels import Levels, means, outliers, take_out
 from amtgp.data.reading import Records
 from amtgp.data.times import read_times, restore_times
@@ -188,7 +188,7 @@ def with_anchors(schema: Schema, collection: Collection, ends: bool, landmarks: 
             raise ValueError(f"series {task!r} needs {count} landmarks in increasing order, with NaN for any unknown")
         anchors[collection.clock[schema.series(task)], 2 * ends :] = times
     if ends:
-        near = collection.x.abs() < STRAY
+        near = ~stray(collection.x)
         owners = collection.clock[collection.rows[near] // collection.counts.shape[1]]
         for column, reduction in enumerate(("amin", "amax")):
             anchors[:, column].scatter_reduce_(0, owners, collection.x[near], reduction, include_self=False)
@@ -200,7 +200,7 @@ def _bulk(x: Tensor) -> tuple[float, float]:
     """The first and the last time, but for a few strays."""
     low, high = (x.topk(round(STRAYS * len(x)) + 1, largest=last).values[-1] for last in (False, True))
     if high > low:
-        x = x[(2 * x - low - high).abs() < STRAY * (high - low)]
+        x = x[~stray((2 * x - low - high) / (high - low))]
     return x.min().item(), x.max().item()
 
 

@@ -67,7 +67,7 @@ class Candidates(NamedTuple):
         """For each clock its rows, likeliest first, padded with -1."""
         order = self.cost().argsort(stable=True)
         order, counts = order[self.owners[order].argsort(stable=True)], self.owners.bincount()
-        places = torch.arange(max(MODES, 2 * search.PROPOSALS + 2), device=order.device)
+        places = torch.arange(max(MODES, search.PROPOSALS + 2), device=order.device)
         rows = order[((counts.cumsum(0) - counts)[:, None] + places).clamp_max(len(order) - 1)]
         return rows.where(places < counts[:, None], -1)
 

@@ -10,7 +10,8 @@ from amtgp.inference.newton import ANCHOR_PRECISION
 from amtgp.inference.shared import Shared
 from amtgp.inference.trends import Trends
 
-PROPOSALS = 4  # For a clock, at most.
+MATCHES = 4  # For a clock, at most; and as many again without its trend.
+PROPOSALS = 2 * MATCHES
 MARGIN = 6.0  # A placement that costs this much more than the best is not proposed.
 APART = 0.12  # Proposals differ by at least this at one end.
 LEEWAY = 0.05  # Added to the prior spread of each end, and of a landmark.
@@ -46,7 +47,7 @@ def _matches(shared: Shared, batch: Batch, curves: Tensor, known: Tensor) -> tup
     relative, shapes = matching.mismatch(batch, matching.References(curves, known.to(curves)), ends).min(2)
     costs = (matching.cost(relative).sum(1) + _prior_cost(shared, batch, ends)).where(suits, torch.inf)
     limit, picks = costs.amin(1) + MARGIN, []
-    for _ in range(PROPOSALS):
+    for _ in range(MATCHES):
         least, best = costs.min(1)
         picks.append(torch.stack([clocks, best])[:, least < limit])
         first, last = ((end - end[best, None]).abs() > APART for end in ends.T)

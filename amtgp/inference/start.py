@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from amtgp.data.collection import STRAY, Batch
+from amtgp.data.collection import Batch, stray
 from amtgp.data.suspects import suspects
 from amtgp.inference import matching
 from amtgp.inference.drift import Drift
@@ -103,7 +103,7 @@ def landmark_drifts(batch: Batch, landmarks: Tensor, drift: Drift, rough: Tensor
 
 def latent_positions(batch: Batch, times: Tensor, most: int) -> Tensor:
     """``clocks x members x factors``: the leading principal components of the series at ``times``."""
-    seen = times[batch.used & (batch.x.abs() < STRAY)]
+    seen = times[batch.used & ~stray(batch.x)]
     grid = torch.linspace(float(seen.min()), float(seen.max()), GRID, dtype=times.dtype, device=times.device)
     values, known = (part.flatten(2).flatten(0, 1) for part in resample(times, batch.y, batch.used, grid))
     coverage = known.mean(0)

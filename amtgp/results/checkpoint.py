@@ -23,13 +23,18 @@ def robust_units(path: storage.FilePath | None) -> bool:
 
 
 class Checkpoint:
-    """The file at ``path``, for the fit of this data with these settings and this seed."""
+    """The file at ``path``, for the fit of this data with these settings and this seed.
 
-    def __init__(self, path: storage.FilePath, collection: Collection, settings: Settings, seed: int) -> None:
+    ``robust`` is what ``robust_units`` said of it.
+    """
+
+    def __init__(
+        self, path: storage.FilePath, collection: Collection, settings: Settings, seed: int, *, robust: bool
+    ) -> None:
         self.path, self.settings, self.device, self.due = Path(path), settings, collection.x.device, 0.0
         if not self.path.parent.is_dir():
             raise FileNotFoundError(f"cannot write {self.path}: the folder {self.path.parent} does not exist")
-        self.robust_units = robust_units(path)
+        self.robust_units = robust
         digest = hashlib.sha256(repr((settings, seed)).encode())
         for values in (
             collection.x,
