@@ -16,6 +16,7 @@ from amtgp.kernels.aligned import AlignedMultitaskKernel
 from amtgp.models.aligned import AlignedMTGP
 from amtgp.models.likelihood import SeriesLikelihood
 from amtgp.models.monotonic import MonotonicGP
+from amtgp.registration.result import Registration, register
 from amtgp.results.result import Result, load
 from amtgp.warps.process import FlowWarp
 
@@ -24,11 +25,13 @@ __all__ = [
     "AlignedMultitaskKernel",
     "FlowWarp",
     "MonotonicGP",
+    "Registration",
     "Result",
     "SeriesLikelihood",
     "Transfer",
     "datasets",
     "fit",
     "load",
+    "register",
     "transfer",
 ]

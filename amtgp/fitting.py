@@ -1,6 +1,5 @@
 """One call from series to a result."""
 
-import contextlib
 import numbers
 import warnings
 from typing import Any, Literal
@@ -14,6 +13,7 @@ from amtgp.data.schema import collect, with_anchors
 from amtgp.inference import training
 from amtgp.inference.shared import Settings
 from amtgp.inference.training import Training
+from amtgp.inference.workers import computing
 from amtgp.kernels.covariances import STIFFNESS
 from amtgp.results.checkpoint import Checkpoint, robust_units
 from amtgp.results.clock import CommonClock, centred_clock
@@ -90,10 +90,7 @@ def fit(
     if distributed and (checkpoint is not None or not torch.distributed.is_initialized()):
         raise ValueError("distributed=True needs torch.distributed.init_process_group first, and takes no checkpoint")
     settings = Settings(warp, bool(residual), "known" if known else noise or "series", stiffness)
-    device = torch.device(device or (y.device if isinstance(y, torch.Tensor) else "cpu"))
-    # The data are read on the CPU. Entering a device slows every operation, so it is done only when needed.
-    host = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-    with torch.inference_mode(False), torch.no_grad(), host:
+    with computing(device, y) as device:
         records = reading.read(x, y, task, data, noise if known else None, warp_group)
         robust = robust_units(checkpoint)
         schema, collection = collect(records, device, robust=robust)

@@ -19,6 +19,16 @@ def ours(frame: pd.DataFrame, device: str) -> np.ndarray:
     return result.warp(frame.x.to_numpy(), frame.task.to_numpy()).mean
 
 
+def our_points(frame: pd.DataFrame, device: str) -> np.ndarray:
+    """Like the peers, it gives only the best warps, and aligns each group on its own."""
+    clocks = []
+    for series in _by_group(frame):
+        group = pd.concat(series)
+        registration = amtgp.register("x", "y", task="task", data=group, device=device)
+        clocks.append(pd.Series(registration.warp(group.x, group.task), group.index))
+    return pd.concat(clocks).loc[frame.index].to_numpy()
+
+
 def elastic(frame: pd.DataFrame, device: str, smoothing: int = 0, **options: object) -> np.ndarray:
     """fdasrsf needs one grid, so each series is stretched over [0, 1] and resampled at the median length."""
     from fdasrsf import fdawarp, smooth_data

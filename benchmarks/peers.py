@@ -3,7 +3,8 @@
 Usage: python -m benchmarks.peers [CSV ...] [--device cuda] [--only PEER ...] [--budget SECONDS] [--pool]
 
 A CSV file may also have the columns
-- group: series of one shape. The peers align each group on its own, and only pairs within a group are scored.
+- group: series of one shape. The peers and register align each group on its own, and only pairs within a group are
+  scored.
 - split: "test" marks the rows that predictors must predict. Without it, a segment of each series is hidden.
 - t or warp_true: the true common clock.
 
@@ -70,7 +71,11 @@ def predict(work: Callable[..., Any], frame: pd.DataFrame, device: str, stop: St
     return work(train, test, device, stop)
 
 
-JOBS = {"align": (align, aligners.ours), "predict": (predict, predictors.ours)}
+# For each job, how it is measured, and our ways to do it. Times are compared with the first.
+JOBS = {
+    "align": (align, {"amtgp.register": aligners.our_points, "amtgp.fit": aligners.ours}),
+    "predict": (predict, {"amtgp.fit": predictors.ours}),
+}
 
 
 def sets(paths: list[Path]) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -83,14 +88,14 @@ def sets(paths: list[Path]) -> Iterator[tuple[str, pd.DataFrame]]:
 
 
 def compare(job: str, frame: pd.DataFrame, peers: dict[str, Peer], options: argparse.Namespace) -> pd.DataFrame:
-    """A row for us, and one for each of the ``peers``."""
+    """A row for each of our ways, and for each of the ``peers``."""
     (measure, ours), rows = JOBS[job], {}
-    for name, work in {"amtgp": ours, **{name: peer.work for name, peer in peers.items()}}.items():
-        goal = SAME_ACCURACY * rows.get("amtgp", {}).get("SMSE", 0)
+    for name, work in (ours | {name: peer.work for name, peer in peers.items()}).items():
+        goal = SAME_ACCURACY * rows.get("amtgp.fit", {}).get("SMSE", 0)
         stop = [Stop(options.budget, goal)] if job == "predict" else []
         row, peak = isolated(measure, work, frame, options.device, *stop)
         seconds = row.pop("seconds")
-        ratio = seconds / rows["amtgp"]["seconds"] if rows else 1.0
+        ratio = seconds / next(iter(rows.values()))["seconds"] if rows else 1.0
         bound = "over " if row.pop("unfinished", False) else ""
         rows[name] = {"seconds": seconds, "time over ours": f"{bound}{ratio:.3g}", "peak GiB": peak, **row}
         print(f"  {job}, {name}: {seconds:.3g} s", flush=True)
@@ -105,7 +110,7 @@ def figure(tables: dict[tuple[str, str], pd.DataFrame]) -> plt.Figure:
         unfinished = table["time over ours"].str.startswith("over")
         labels = [f"{method} (unfinished)" if cut else method for method, cut in unfinished.items()]
         for ax, column in zip(axes, ("seconds", "peak GiB", error), strict=True):
-            bars = ax.barh(labels, table[column], color=["C0"] + ["0.7"] * (len(table) - 1))
+            bars = ax.barh(labels, table[column], color=["0.7" if key in PEERS else "C0" for key in table.index])
             ax.bar_label(bars, fmt="%.3g", padding=2)
             ax.set(title=f"{name}, {job}: {column}", xlim=(0, 1.2 * table[column].max()))
             ax.tick_params(labelleft=column == "seconds")

@@ -124,7 +124,7 @@ class Collection:
         places = torch.arange(length, device=clocks.device)
         seen = places < counts
         skipped = (counts - length).clamp_min(0) * (places // RUN) // (length // RUN - 1)
-        source = self._starts[members].unsqueeze(-1) + torch.minimum(places + skipped, counts - 1)
+        source = self.starts[members].unsqueeze(-1) + torch.minimum(places + skipped, counts - 1)
         source = source.clamp(0, len(self.x) - 1)
         wild = self.wild[source] & seen
         y = self.y[source].where(seen, 0)
@@ -152,7 +152,8 @@ class Collection:
         return self.x.new_zeros(len(self.anchors)).index_add_(0, owners, marks).argsort(stable=True)
 
     @cached_property
-    def _starts(self) -> Tensor:
+    def starts(self) -> Tensor:
+        """``series x channels``: the place of the first point."""
         return self.counts.flatten().cumsum(0).view_as(self.counts) - self.counts
 
     @cached_property

@@ -19,6 +19,7 @@ from fpdgp.inputs import Layout
 from fpdgp.panel import standardisation
 
 MAX_CLOCK_POINTS = 200_000  # The longest series on a clock, times its series and channels.
+MAX_QUERY = 10**8  # Values in one prediction.
 COARSEST = 1e-4  # Rounding may move a time by at most this share of the range of the times.
 STRAYS = 0.005  # At most this share of the times at each end may be strays.
 MAX_REACH = 1e6  # How many ranges of the fitted times away a later time may lie.
@@ -80,6 +81,29 @@ class Schema:
         if not missing and values.isnan().any():
             raise ValueError(f"{name} has a missing value, at position {int(values.flatten().isnan().nonzero()[0])}")
         return self._standard_times(values, layout, name)
+
+    def points(self, x: Any, task: Any, name: str = "x") -> tuple[Tensor, Tensor]:
+        """The standard times and the series of a query, in one shape."""
+        return self.pair(self.times(x, name), task, "task")
+
+    def pair(self, times: Tensor, task: Any, name: str) -> tuple[Tensor, Tensor]:
+        """Standard times, each with the number of a series. Without ``task`` there is a row for each series."""
+        if task is not None:
+            series = self.series(task, name)
+            if times.dim() == 2 and series.shape == times.shape[:1]:
+                series = series[:, None]
+        else:
+            series = torch.arange(len(self.tasks), device=times.device)
+            series = series.view(-1, *[1] * times.dim()) if len(series) > 1 else series[0]
+        try:
+            shape = np.broadcast_shapes(times.shape, series.shape)
+        except ValueError:
+            raise ValueError(
+                f"{name} must be one label or a label for each time; got {series.numel():,} for {times.numel():,} times"
+            ) from None
+        if np.prod(shape) * len(self.y_scale) > MAX_QUERY:
+            raise ValueError(f"a prediction is limited to {MAX_QUERY:,} values; ask for fewer at a time")
+        return times.expand(shape).contiguous(), series.expand(shape)
 
     def restore_times(self, standard: Tensor, like: Any = None) -> Any:
         """Standard times as the caller holds times: dates for dates, tensors if ``like`` is one."""

@@ -85,6 +85,12 @@ class Drift:
         weights = shares * (slopes[..., -1:] / slopes * simpson).unsqueeze(-1)
         return Taps(index.flatten(-2), weights.flatten(-2)).read(self._features)
 
+    def jacobian(self, sensitivity: Tensor, x: Tensor, factors: Tensor) -> Tensor:
+        """``sensitivity``, which has a row a clock, read at ``clocks x ...`` times and multiplied by ``factors``."""
+        index, shares = linear_taps(self.knots, x)
+        offsets = len(self.knots) * torch.arange(len(x), device=x.device).view(-1, *[1] * x.dim())
+        return Taps(index + offsets, shares * factors.unsqueeze(-1)).read(sensitivity.flatten(0, 1))
+
     def through(self, x: Tensor, t: Tensor, precision: Tensor) -> Tensor:
         """The likeliest u whose warp takes ``x`` to ``t`` with these precisions; each is ``clocks x pairs``."""
         features = self.spline.basis((x + t) / 2) @ self.root

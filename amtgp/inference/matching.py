@@ -21,6 +21,7 @@ WORTH = 6.0  # The cost, in nats, of a mismatch e times as large.
 PERFECT = 0.03  # Relative mismatches below this are alike.
 MOST_STRETCH = 2.5
 MOST_SHIFT = 1.0
+SPREAD = 0.25  # The prior standard deviation of a shift, and of a log stretch, between two series.
 WORKSPACE = 2**18  # Series times references times placements, at once.
 
 
@@ -49,13 +50,16 @@ def placements(extent: Tensor) -> tuple[Tensor, Tensor]:
 def mismatch(batch: Batch, references: References, ends: Tensor) -> Tensor:
     """``clocks x members x references x placements``: the squared error, as a share of the series' variance."""
     y, weights = _cells(batch)
-    edges = torch.lerp(ends[:, :1], ends[:, 1:], torch.linspace(0, 1, CELLS + 1).to(ends))
-    grid = fine_grid(ends)
-    where = locate(grid, edges.flatten())
+    # The cells of all the placements have their edges on one finer lattice.
+    grid, marks = fine_grid(ends), ((ends.T + REACH) / STEP).round().long()
+    edges = marks[0] * CELLS + marks.diff(dim=0) * torch.arange(CELLS + 1, device=ends.device)[:, None]
+    where = locate(grid, torch.arange(round(2 * REACH / STEP) * CELLS + 1).to(ends) * (STEP / CELLS) - REACH)
+    density = (grid[1] - grid[0]) * CELLS / ends.diff()[:, 0]
 
     def box_means(values: Tensor) -> Tensor:
-        sums = interpolate(values.cumsum(-1), *where).unflatten(-1, edges.shape).diff()
-        return (sums * (grid[1] - grid[0]) / edges.diff()).transpose(0, 1).flatten(1, 2).mT
+        """``channels x CELLS x (references · placements)``."""
+        sums = interpolate(values.cumsum(-1), *where).transpose(0, 1)[:, None].expand(-1, CELLS + 1, -1, -1)
+        return sums.gather(-1, edges[:, None].expand(*sums.shape[:-1], -1)).diff(dim=1).mul_(density).flatten(2)
 
     known = box_means(references.known)
     first = box_means(references.known * references.values)
@@ -81,6 +85,13 @@ def mismatch(batch: Batch, references: References, ends: Tensor) -> Tensor:
 def cost(relative: Tensor) -> Tensor:
     """What a mismatch is worth in nats, roughly: it only ranks starting points."""
     return WORTH * (relative + PERFECT).log()
+
+
+def likeliest(relative: Tensor, extent: Tensor, ends: Tensor, suits: Tensor) -> Tensor:
+    """The best placement for each ``mismatch``, where nothing is known of the warps; its dimension is kept."""
+    shift, stretch = ends.mean(1) - extent.mean(1, keepdim=True), (ends.diff()[:, 0] / extent.diff()).log()
+    prior = ((shift.square() + stretch.square()) / (2 * SPREAD**2)).where(suits, torch.inf)
+    return (cost(relative) + prior[:, None, None]).argmin(-1, keepdim=True)
 
 
 def _cells(batch: Batch) -> tuple[Tensor, Tensor]:

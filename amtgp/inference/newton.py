@@ -3,6 +3,7 @@
 Given its warp, a series is linear in its latent position, which is therefore integrated out exactly.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,10 +11,8 @@ from torch import Tensor
 
 from amtgp.data.collection import Batch
 from amtgp.inference.draws import Draws
-from amtgp.inference.drift import linear_taps
 from amtgp.inference.shared import Shared
 from amtgp.inference.whitening import Whitener
-from amtgp.kernels.spline import Taps
 from amtgp.warps.table import WarpTable
 from fpdgp.gaussian import log_volume, root
 
@@ -135,13 +134,7 @@ def linearise(shared: Shared, problem: Problem, trial: Trial) -> Laplace:
     precision, gradient = drift.identity.expand(len(v), -1, -1), -v
     if not drift.size:
         return Laplace(precision, v, v.sum(-1), trial.latent[0].unsqueeze(-1)[..., :0])
-    sensitivity = drift.sensitivity(trial.path)[0]
-
-    def jacobian(x: Tensor, factors: Tensor) -> Tensor:
-        index, shares = linear_taps(drift.knots, x)
-        offsets = len(drift.knots) * torch.arange(len(x), device=x.device).view(-1, *[1] * x.dim())
-        return Taps(index + offsets, shares * factors.unsqueeze(-1)).read(sensitivity.flatten(0, 1))
-
+    jacobian = partial(drift.jacobian, drift.sensitivity(trial.path)[0])
     slopes = shared.read(shared.spline.slope_taps(trial.times[0]))[0] @ trial.latent[0, ..., None, :, None]
     rows = problem.whitener(jacobian(batch.x, slopes.squeeze(-1) * trial.weights[0])[None])[0]
     cross = trial.columns[0, ..., :-1].flatten(2, 3).mT @ rows.flatten(2, 3)

@@ -20,7 +20,6 @@ NOISE_RATIOS = (1e-4, 1e-2, 1e-1, 1.0, 8.0)  # Without the last, mere noise woul
 MISFIT = 0.03  # Added to the first guess of the noise, for what the start leaves unaligned.
 REFERENCES = 20  # Series that each series is matched against.
 NEAR = 0.0213  # A reference is known this far from its points, or as far as their spacing. Odd, to avoid ties.
-SPREAD = 0.25  # The prior standard deviation of a shift, and of a log stretch, between two series.
 SHARPNESS = (0.05, 4)  # A match weighs (mismatch + the first) to minus the second.
 UNLIKE = 0.01  # A match that weighs less than this share of the best is with another shape, and is ignored.
 PULL = 0.01  # Of each clock towards the identity, against a weight of 1 for its best match.
@@ -59,8 +58,11 @@ def lengthscale_and_noise(batch: Batch) -> tuple[float, float]:
     return lengthscale, ratio * variance + MISFIT
 
 
-def affine_drifts(batch: Batch) -> Tensor:
-    """``clocks x 2``, the offset and the slope of drifts that agree with the best matches between pairs of series."""
+def affine_drifts(batch: Batch, references: int = REFERENCES, *, alike: bool = False) -> Tensor:
+    """``clocks x 2``, the offset and the slope of drifts that agree with the best matches between pairs of series.
+
+    If the series are known to be ``alike``, all pairs count the same. Otherwise a poor match may be with another shape.
+    """
     extent = batch.extent()
     clocks, members = batch.x.shape[:2]
     ends, suits = matching.placements(extent)
@@ -68,14 +70,12 @@ def affine_drifts(batch: Batch) -> Tensor:
     if clocks < 2 or not len(ends):
         return torch.zeros_like(extent)
     chosen = real.nonzero()[:, 0]
-    chosen = chosen[torch.linspace(0, len(chosen) - 1, min(REFERENCES, len(chosen))).round().long()]
+    chosen = chosen[torch.linspace(0, len(chosen) - 1, min(references, len(chosen))).round().long()]
     x, y, used = (field.flatten(0, 1)[chosen] for field in (batch.x, batch.y, batch.used))
     relative = matching.mismatch(batch, resample(x, y, used, matching.fine_grid(extent)), ends)
-    shift, stretch = ends.mean(1) - extent.mean(1, keepdim=True), (ends.diff()[:, 0] / extent.diff()).log()
-    prior = ((shift.square() + stretch.square()) / (2 * SPREAD**2)).where(suits, torch.inf)
-    best = (matching.cost(relative) + prior[:, None, None]).argmin(-1, keepdim=True)
+    best = matching.likeliest(relative, extent, ends, suits)
     own, others = torch.arange(clocks, device=ends.device), chosen // members
-    weights = (relative.gather(-1, best)[..., 0] + SHARPNESS[0]).pow(-SHARPNESS[1])
+    weights = (relative.gather(-1, best)[..., 0] + SHARPNESS[0]).pow(0 if alike else -SHARPNESS[1])
     weights = weights * real.view(clocks, members, 1) * suits.any(1)[:, None, None] * (own[:, None, None] != others)
     weights = weights / weights.amax((1, 2), keepdim=True).clamp_min(1e-9)
     weights = (weights - UNLIKE).clamp_min(0)

@@ -29,8 +29,6 @@ if TYPE_CHECKING:
     from amtgp.models.aligned import AlignedMTGP
     from amtgp.models.likelihood import SeriesLikelihood
 
-MAX_QUERY = 10**8  # Values in one prediction.
-
 
 class Latent(NamedTuple):
     """Latent positions, a row for each of ``Result.tasks``: ``series x dimensions`` and a covariance for each."""
@@ -67,34 +65,34 @@ class Result:
         """The values at ``x``. With ``noise=False``, the function; ``noise`` may also give known variances."""
         noise = bool(noise) if isinstance(noise, np.bool_) else noise
         return SeriesPrediction(
-            self.schema, self.fitted, Query.of(self.schema, *self._points(x, task)), noise, exporter(x)
+            self.schema, self.fitted, Query.of(self.schema, *self.schema.points(x, task)), noise, exporter(x)
         )
 
     def warp(self, x: Any, task: Any = None) -> Prediction:
         """Where a series' times ``x`` lie on the common clock."""
-        times, series = self._points(x, task)
+        times, series = self.schema.points(x, task)
         return self._carry(times, series, None, x)
 
     def unwarp(self, t: Any, task: Any = None) -> Prediction:
         """Where the common times ``t`` lie on a series' clock. Its mean undoes that of ``warp`` exactly."""
-        times, series = self._points(t, task, "t")
+        times, series = self.schema.points(t, task, "t")
         return self._carry(times, None, series, t)
 
     def match(self, x: Any, task: Any, *, to: Any = None) -> Prediction:
         """The times in the series ``to`` that match the times ``x`` in the series ``task``."""
-        times, origin = self._points(x, task)
-        times, destination = self._pair(times, to, "to")
+        times, origin = self.schema.points(x, task)
+        times, destination = self.schema.pair(times, to, "to")
         return self._carry(times, origin.expand_as(times), destination, x)
 
     def speed(self, x: Any, task: Any = None) -> Prediction:
         """How fast a series runs through the common clock at its times ``x``: above 1 is faster."""
-        times, series = self._points(x, task)
+        times, series = self.schema.points(x, task)
         passage = self.clock.passage(self.fitted, self.fitted.collection.clock[series.flatten()], None)
         return TimePrediction(passage, times, exporter(x), exporter(x), speed=True)
 
     def registered(self, t: Any, task: Any = None, *, noise: bool = False) -> Prediction:
         """The series on the common clock: each one's function at the times that its mean warp takes to ``t``."""
-        times, series = self._points(t, task, "t")
+        times, series = self.schema.points(t, task, "t")
         passage = self.clock.passage(self.fitted, None, self.fitted.collection.clock[series.flatten()])
         query = Query.of(self.schema, passage.centre(times.flatten()).view_as(times), series)
         return SeriesPrediction(self.schema, self.fitted, query, noise, exporter(t))
@@ -222,27 +220,6 @@ class Result:
     @cached_property
     def _gpytorch(self) -> tuple["AlignedMTGP", "SeriesLikelihood"]:
         return as_gpytorch(self.fitted)
-
-    def _points(self, x: Any, task: Any, name: str = "x") -> tuple[Tensor, Tensor]:
-        return self._pair(self.schema.times(x, name), task, "task")
-
-    def _pair(self, times: Tensor, task: Any, name: str) -> tuple[Tensor, Tensor]:
-        if task is not None:
-            series = self.schema.series(task, name)
-            if times.dim() == 2 and series.shape == times.shape[:1]:
-                series = series[:, None]
-        else:
-            series = torch.arange(len(self.schema.tasks), device=times.device)
-            series = series.view(-1, *[1] * times.dim()) if len(series) > 1 else series[0]
-        try:
-            shape = np.broadcast_shapes(times.shape, series.shape)
-        except ValueError:
-            raise ValueError(
-                f"{name} must be one label or a label for each time; got {series.numel():,} for {times.numel():,} times"
-            ) from None
-        if np.prod(shape) * len(self.schema.y_scale) > MAX_QUERY:
-            raise ValueError(f"a prediction is limited to {MAX_QUERY:,} values; ask for fewer at a time")
-        return times.expand(shape).contiguous(), series.expand(shape)
 
     def _carry(self, times: Tensor, origin: Tensor | None, destination: Tensor | None, like: Any) -> Prediction:
         clocks = (

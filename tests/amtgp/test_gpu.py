@@ -65,6 +65,14 @@ def test_tensors_stay_on_their_device(frame, result):
     np.testing.assert_allclose(mean.cpu(), result.predict(frame.x, frame.task).mean, atol=5e-3)
 
 
+def test_a_registration_agrees():
+    data = {"task": "task", "data": family("two peaks", series=120, points=60)}
+    cpu, gpu = (amtgp.register("x", "y", **data, device=at) for at in ("cpu", "cuda"))
+    assert gpu.clocks.lines.is_cuda
+    np.testing.assert_allclose(gpu.warp(X), cpu.warp(X), atol=1e-5)
+    np.testing.assert_allclose(gpu.registered(X), cpu.registered(X), atol=1e-4)
+
+
 def test_transfer_through_a_warp_agrees():
     x = torch.linspace(0, 1, 18, dtype=torch.float64)
     y = torch.from_numpy(SHAPES["waves"](x.numpy() + 0.06))
