@@ -26,10 +26,10 @@ from fpdgp.gaussian import root
 REFERENCES = 10  # Series that each of the sample is matched against.
 STEEPEST = 1.2  # Of an affine drift; a stretch of 4 times.
 COARSEST = 0.06  # The first scale, which spans what the search leaves.
-REFINEMENT = 1.5  # Each step divides the scale by this, until the blur takes away only noise,
+REFINEMENT = 2  # Each step divides the scale by this, until the blur takes away only noise,
 FINEST = (0.7, 2.5e-4)  # or it is this share of the points' spacing, or this small.
-SETTLING = 6  # Steps at the last scale,
-FOLLOWED = 3  # of which the other series take the last so many.
+SETTLING = 4  # Steps at the last scale,
+FOLLOWED = 2  # of which the other series take the last so many.
 MARGIN = 0.1  # Of the grid beyond the series.
 LEAST_NOISE = 1e-5  # Its variance. Without any, every ripple would be a turning point.
 FIRST_SIZES = {"shift": 0.1, "stretch": 0.1, "slow": 0.05, "fast": 0.02, "fast_length": 0.15}  # Of the drift.
@@ -92,7 +92,7 @@ def align(collection: Collection) -> Clocks:
 
 def _lead(batch: Batch) -> tuple[list[Step], WarpTable]:
     """The steps of the sample, and its warps at the end. It learns their prior as it goes."""
-    settings, kernel = Settings(), Rprop(DRIFT, batch.x, 0.3)
+    kernel = Rprop(DRIFT, batch.x, 0.3)
     kernel.centre_on(**{name: math.log(size) for name, size in FIRST_SIZES.items()})
     extent, noise = batch.extent(), _noise(batch)
     span = float(extent.min()) - MARGIN, float(extent.max()) + MARGIN
@@ -102,15 +102,15 @@ def _lead(batch: Batch) -> tuple[list[Step], WarpTable]:
     scale, settled, steps = max(COARSEST, finest), 0, []
     u = extent.new_zeros(len(extent), len(inducing_points(extent)))
     while settled < SETTLING:
+        covariance, descend = kernel.track(Settings().drift_covariance)
         # A drift that all series share only relabels the common clock.
-        lens, drift, u = Lens(span, scale, spacing), settings.drift(kernel.value), u - u.mean(0)
+        lens, drift, u = Lens(span, scale, spacing), Drift(covariance, u), u - u.mean(0)
         path = drift.path(u)
         view = lens.view(batch, drift.end(path))
         settled += bool(settled or scale <= finest or (view.lost * lens.run < noise).all())
         guide = Guide.of(lens, view, noise * spacing if settled else noise + torch.inf)
         steps.append(Step(guide, drift))
         v, factor = _pulled(drift, u, path, guide.pulls(view))
-        _, descend = kernel.track(settings.drift_covariance)
         descend(drift.prior_gradient(v.T @ v + torch.cholesky_inverse(factor).sum(0), len(v) - 1))
         u, scale = v @ drift.root.T, scale if settled else max(scale / REFINEMENT, finest)
     return steps, drift.warps(u)
