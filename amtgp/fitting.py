@@ -15,7 +15,7 @@ from amtgp.inference.shared import Settings
 from amtgp.inference.training import Training
 from amtgp.inference.workers import computing
 from amtgp.kernels.covariances import STIFFNESS
-from amtgp.results.checkpoint import Checkpoint, robust_units
+from amtgp.results.checkpoint import Checkpoint
 from amtgp.results.clock import CommonClock, centred_clock
 from amtgp.results.result import Result
 from fpdgp.storage import FilePath
@@ -92,26 +92,31 @@ def fit(
     settings = Settings(warp, bool(residual), "known" if known else noise or "series", stiffness)
     with computing(device, y) as device:
         records = reading.read(x, y, task, data, noise if known else None, warp_group)
-        robust = robust_units(checkpoint)
-        schema, collection = collect(records, device, robust=robust)
+        schema, collection = collect(records, device)
         del records  # They are as large as the collection.
         collection = with_anchors(schema, collection, bool(pin_ends), landmarks, None)
         if collection.anchors.shape[1] > STIFFNESS[stiffness] and stiffness in ("shift", "stretch"):
             raise ValueError(f"a warp of stiffness {stiffness!r} cannot meet so many landmarks and pinned ends")
         fixed = None if reference is None else int(collection.clock[schema.series(reference, "reference")])
-        file = None if checkpoint is None else Checkpoint(checkpoint, collection, settings, int(seed), robust=robust)
-        state, finished = _train(collection, settings, int(seed), progress, file, distributed)
-        fitted = state.fitted
+        file = None if checkpoint is None else Checkpoint(checkpoint, settings, int(seed))
+        schema, state = file.read(schema, collection) if file else (schema, None)
+        state, finished = _train(state, collection, settings, int(seed), progress, file, distributed)
+        fitted, collection = state.fitted, state.fitted.collection
         clocks = collection.clock[collection.counts.any(1)].unique() if finished else training.sample(collection)[0]
         clock = CommonClock(centred_clock(fitted, clocks), fixed, bool(pin_ends))
     return Result(schema, fitted, clock, np.array(state.history), state.converged and finished)
 
 
 def _train(
-    collection: Collection, settings: Settings, seed: int, progress: bool, file: Checkpoint | None, distributed: bool
+    state: Training | None,
+    collection: Collection,
+    settings: Settings,
+    seed: int,
+    progress: bool,
+    file: Checkpoint | None,
+    distributed: bool,
 ) -> tuple[Training, bool]:
-    """The state at the end, and whether the fit got there without an interrupt."""
-    state = file.read() if file else None
+    """From ``state``, if there is one, to that at the end; and whether the fit got there without an interrupt."""
 
     def keep(latest: Training) -> None:
         nonlocal state

@@ -118,14 +118,14 @@ class Schema:
         return standard
 
 
-def collect(records: Records, device: torch.device, *, robust: bool = True) -> tuple[Schema, Collection]:
+def collect(records: Records, device: torch.device) -> tuple[Schema, Collection]:
     """Choose the units for some records, and sort them into a collection.
 
-    If ``robust``, neither stray times nor wide differences of level set the units.
+    Neither stray times nor wide differences of level set the units.
     """
     if not len(records.x):
         raise ValueError("there is no data: no time in x has a value in y")
-    low, high = _bulk(records.x) if robust else (records.x.min().item(), records.x.max().item())
+    low, high = _bulk(records.x)
     if low == high:
         raise ValueError("x holds only one time. A series needs values at several")
     if np.spacing(max(abs(low), abs(high))) > COARSEST * (high - low):
@@ -141,7 +141,7 @@ def collect(records: Records, device: torch.device, *, robust: bool = True) -> t
     for number in range(len(ones)):
         if not (channel == number).any():
             raise ValueError(f"channel {(records.channels or [0])[number]!r} of y has no values")
-    levels, raw = take_out(raw) if robust else (schema.levels, raw)
+    levels, raw = take_out(raw)
     units = [standardisation(raw.y[(channel == number) & ~raw.wild]) for number in range(len(ones))]
     centre, scale = (torch.stack(values) for values in zip(*units, strict=True))
     standard = replace(raw, y=(raw.y - centre[channel]) / scale[channel], noise=raw.noise / scale[channel].square())

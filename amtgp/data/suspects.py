@@ -1,5 +1,6 @@
 """Points that look wild before any model is fitted. They are set aside until the model can judge them."""
 
+import scipy.special
 import torch
 from torch import Tensor
 
@@ -8,7 +9,17 @@ SPIKE = 8.0 * ODD  # A spike departs from the running median by this many times 
 HEIGHT = 0.5 * ODD  # and by this share of how far a typical series goes,
 ISOLATION = 0.25 / ODD  # and its neighbours by at most this share of that.
 EXCESS = 5.0 * ODD  # Or a point lies this many times further out than its series, and than any typical series, goes.
-WINDOW = 0.05 * ODD  # Spikes of one sign within this share of the time range, in most series, are signal.
+# Across a gap the neighbours say less. So a value that is within the range of the data must depart further:
+ORDINARY = 1.3 * ODD  # that range, widened by this factor;
+CLOSE = 1.5 * ODD  # in proportion to the gap, from so many times the series' median gap on;
+END = 4  # with the end of a series counting as so many times the gap beside it.
+# Narrow peaks look like spikes, but come at about one time in many series. So spikes of one sign are signal
+WINDOW = 0.05 * ODD  # if within this share of the time range
+MOST = 0.6  # there is one for this share of the series;
+SOME = 0.25  # or if within twice that window there is an echo for this share,
+ECHO = 0.5  # an echo being this share of a spike,
+CHANCE = 0.02  # and chance would bring so many together this rarely,
+MODEST = 15.0 * ODD  # and they go at most so many times as far as a typical series, unlike codes for missing values.
 
 
 def suspects(x: Tensor, y: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,15 +53,28 @@ def _in_channel(x: Tensor, y: Tensor, counts: Tensor) -> Tensor:
     rough = (y - (shifted(y, -1) + shifted(y, 1)) / 2).abs()
     usual = torch.maximum(quantiles(rough, series, counts, 0.5), rough.median())
     calm = torch.maximum(shifted(departure, -1), shifted(departure, 1)) < ISOLATION * departure
-    spikes = calm & (departure > SPIKE * usual) & (departure > HEIGHT * reach)
+    least, (low, high) = torch.maximum(SPIKE * usual, HEIGHT * reach), smooth.aminmax()
+    before, after = ((x - shifted(x, side)).abs() for side in (-1, 1))
+    gap = torch.maximum(before, after) * (1 + (END - 1) * ((places == first) | (places == last)))
+    room = (gap / (CLOSE * quantiles(before, series, counts, 0.5))).nan_to_num(1, posinf=1).clamp_min(1)
+    spikes = calm & (departure > least * room.where((2 * y - low - high).abs() < ORDINARY * (high - low), 1))
     far = (distance > EXCESS * reach) & (distance > EXCESS * quantiles(distance, series, counts, 0.9)) & (reach > 0)
     flags = (spikes | far) & (counts[series] > 4)
-    recurring = torch.zeros_like(flags)
-    for side in (flags & (y > smooth), flags & (y < smooth)):
-        times, half = x[side].sort().values, WINDOW * (x.max() - x.min())
-        near = torch.searchsorted(times, x[side] + half, right=True) - torch.searchsorted(times, x[side] - half)
-        recurring[side] = near >= max(3, 0.6 * len(counts))
-    return torch.stack([flags & ~recurring, recurring])
+    recurring, echoed, half = torch.zeros_like(flags), torch.zeros_like(flags), WINDOW * (x.max() - x.min())
+    for side in (y > smooth, y < smooth):
+        if (own := flags & side).any():
+            echoes = own | (side & (departure > ECHO * least))
+            like, near = distance[own] < EXCESS * distance[echoes].median(), _near(x[echoes], x[own], 2 * half)
+            chance = x.new_tensor(scipy.special.bdtrc(near.cpu().numpy() - 2, int(echoes.sum()) - 1, 4 * WINDOW))
+            recurring[own] = like & (_near(x[own], x[own], half) >= max(3, MOST * len(counts)))
+            echoed[own] = like & (near >= SOME * len(counts)) & (chance < CHANCE) & (distance[own] < MODEST * reach)
+    return torch.stack([flags & ~recurring & ~echoed, recurring])
+
+
+def _near(times: Tensor, centres: Tensor, half: Tensor) -> Tensor:
+    """How many of the times lie within ``half`` of each centre."""
+    times = times.sort().values
+    return torch.searchsorted(times, centres + half, right=True) - torch.searchsorted(times, centres - half)
 
 
 def quantiles(values: Tensor, series: Tensor, counts: Tensor, level: float) -> Tensor:

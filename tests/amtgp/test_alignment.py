@@ -3,8 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import amtgp
+from amtgp.data.suspects import suspects
 from benchmarks.peer_aligners import matching_error
 from benchmarks.series import SHAPES, bump, family, hide_segments, like_peaks, scores
 
@@ -210,6 +212,35 @@ def test_peaks_on_drifting_baselines_are_aligned_and_so_are_new_ones():
     values = noisy(bump(X, 0.5 + shifts[:, None], 0.03) + slopes * (X - 0.5))
     result = amtgp.fit(X, values[1::2]).extend(X, values[::2])
     assert result.warp(0.5 + np.r_[shifts[1::2], shifts[::2]], np.arange(11)).mean.std() < 0.005
+
+
+def outliers(result):
+    return result.to_frame(level=None).outlier.to_numpy()
+
+
+def test_a_true_value_beside_a_gap_or_at_a_steep_end_is_kept_but_a_glitch_there_is_not():
+    values = noisy(np.tanh((X - 0.3 - np.linspace(-0.03, 0.03, 4)[:, None]) / 0.02))
+    values[0, (X > 0) & (X < 0.4)] = np.nan
+    result = amtgp.fit(X, values)
+    assert not outliers(result).any()
+    np.testing.assert_allclose(result.predict(0.1, 0).mean, -1, atol=0.15)
+    values[0, 0] = 6
+    assert np.flatnonzero(outliers(amtgp.fit(X, values))).tolist() == [0]
+
+
+def test_a_narrow_peak_that_only_some_series_catch_is_kept_but_a_code_there_is_not():
+    values = noisy(np.tile(np.sin(4 * X), (12, 1)))
+    values[[0, 3, 4, 7, 9], [29, 30, 31, 30, 32]] += 2
+    assert not suspects(*flat(values))[0].any()
+    values[5, 30] = 999
+    assert suspects(*flat(values))[0].nonzero().flatten().tolist() == [5 * len(X) + 30]
+    values[:] = noisy(np.sin(4 * X) + 0 * values)
+    values[[0, 3, 4, 7, 9], [5, 17, 31, 42, 53]] += 2
+    assert suspects(*flat(values))[0].sum() == 5
+
+
+def flat(values):
+    return torch.tensor(X).repeat(len(values)), torch.tensor(values).flatten(), torch.full((len(values), 1), len(X))
 
 
 def test_a_spike_in_every_series_is_signal():

@@ -68,12 +68,23 @@ def test_format_2_opens_and_answers_as_it_did():
     )
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_checkpoint_of_each_format_resumes_without_learning_again(version, monkeypatch, tmp_path):
     path = shutil.copy(FILES / f"checkpoint-{version}.amtgp", tmp_path)
     monkeypatch.delattr("amtgp.inference.training.learn")
     for _ in range(2):
         np.testing.assert_allclose(amtgp.fit(STEPS, LEVELS, checkpoint=path).predict(STEPS).mean, LEVELS, atol=0.3)
+
+
+def test_a_checkpoint_goes_on_in_other_units_but_not_with_other_values(monkeypatch, tmp_path):
+    path, new = tmp_path / "state", LEVELS[:1] + 50
+    expected = amtgp.fit(STEPS, LEVELS, checkpoint=path).extend(STEPS, new).predict(STEPS + 0.5)
+    monkeypatch.delattr("amtgp.inference.training.learn")
+    found = amtgp.fit(3 * STEPS - 7, 1e-3 * LEVELS + 5, checkpoint=path).extend(3 * STEPS - 7, 1e-3 * new + 5)
+    np.testing.assert_allclose(found.predict(3 * STEPS - 5.5).interval(), 1e-3 * np.array(expected.interval()) + 5)
+    for x, y in [(STEPS, LEVELS + 1e-3 * (STEPS == 4)), (STEPS**1.01, LEVELS), (STEPS, -LEVELS), (STEPS, LEVELS[:2])]:
+        with pytest.raises(ValueError, match="other data or settings"):
+            amtgp.fit(x, y, checkpoint=path)
 
 
 def test_damaged_foreign_and_newer_files_are_refused(result, tmp_path):
