@@ -5,6 +5,7 @@ import pandas as pd
 
 import amtgp
 from benchmarks.common import publish
+from benchmarks.peer_aligners import matching_error, our_points
 from benchmarks.series import arguments, named_sets
 
 INNER = (0.15, 0.85)  # The part of a generated series that every other one covers.
@@ -48,6 +49,10 @@ def main() -> None:
     for name, frame in named_sets(arguments(__doc__).parse_args().csv):
         result = amtgp.fit("x", "y", task="task", data=frame, progress=False)
         rows[name] = peaks(frame, result)
+        if "t" in frame:
+            fitted = result.warp(frame.x, frame.task).mean
+            errors = {"fit": matching_error(frame, fitted), "register": matching_error(frame, our_points(frame, "cpu"))}
+            rows[name] |= {f"all pairs, {call}": error for call, error in errors.items()}
         for column, measure in {"group": neighbours, "t": matches}.items():
             rows[name] |= measure(frame, result) if column in frame else {}
     publish("clocks", pd.DataFrame(rows).T.rename_axis("set"))

@@ -59,7 +59,8 @@ class Lens:
         """Of a batch with one series on each clock."""
         times = warps(batch.x.flatten(1)).view_as(batch.x)
         sums = torch.stack([times, batch.y, torch.ones_like(times)]).mul_(batch.used)[:, :, 0]
-        x, y, counts = pad(sums, (0, -sums.shape[-1] % self.run)).unflatten(-1, (-1, self.run)).sum(-1)
+        run = min(self.run, sums.shape[-1])
+        x, y, counts = pad(sums, (0, -sums.shape[-1] % run)).unflatten(-1, (-1, run)).sum(-1)
         values, known = resample(x / counts.clamp_min(1), y / counts.clamp_min(1), counts > 0, self.grid(x))
         smooth, inside = self.blur(torch.stack([values, known]))
         slope = torch.gradient(smooth, spacing=self.step, dim=-1)[0]
@@ -69,12 +70,13 @@ class Lens:
 
     def blur(self, values: Tensor, times: int = 1) -> Tensor:
         """``... x grid`` values at so many ``times`` the scale."""
-        reach = math.ceil(REACH * times * self.scale / self.step)
-        kernel = _gaussian(
-            torch.arange(-reach, reach + 1, device=values.device).to(values) * self.step / self.scale / times
-        )
-        padded = pad(values.flatten(0, -2), (reach, reach), mode="replicate")
-        return (padded.unfold(-1, len(kernel), 1) @ (kernel / kernel.sum())).view_as(values)
+        width = times * self.scale / self.step
+        reach = math.ceil(REACH * width)
+        kernel = [math.exp(-0.5 * (offset / width) ** 2) for offset in range(-reach, reach + 1)]
+        padded, total = pad(values.flatten(0, -2), (reach, reach), mode="replicate"), values.new_zeros(values.shape)
+        for shifted, weight in zip(padded.unfold(-1, self.cells, 1).unbind(1), kernel, strict=True):
+            total.view_as(shifted).add_(shifted, alpha=weight)
+        return total / sum(kernel)
 
     def windows(self, values: Tensor) -> Tensor:
         """The sums of ``... x grid`` values in each window."""
@@ -83,10 +85,6 @@ class Lens:
     def baseline(self, values: Tensor, weights: Tensor) -> Tensor:
         """The slow part of ``... x grid`` values."""
         places = self.grid(values)[:: self.cells // WINDOWS]
-        kernel = _gaussian((places[:, None] - places) / BASELINE)
+        kernel = (-0.5 * ((places[:, None] - places) / BASELINE).square()).exp()
         slow = (self.windows(values * weights) @ kernel) / (self.windows(weights) @ kernel + 1e-6)
         return slow.repeat_interleave(self.cells // WINDOWS, -1)
-
-
-def _gaussian(distance: Tensor) -> Tensor:
-    return (-0.5 * distance.square()).exp()

@@ -133,8 +133,9 @@ def test_awkward_series_leave_the_others_aligned(series):
         ([np.arange(30.0)], [np.sin(np.arange(30.0))]),
         ([np.arange(30.0)] * 3, [np.ones(30)] * 3),
         ([[0.0], [1.0], [2.0]], [[1.0], [5.0], [2.0]]),
+        ([start + 1e-9 * np.arange(30.0) for start in range(3)], [np.sin(np.arange(30.0))] * 3),
     ],
-    ids=["alone", "constant", "a point each"],
+    ids=["alone", "constant", "a point each", "an instant each"],
 )
 def test_with_nothing_to_match_nothing_moves(x, y):
     registration = amtgp.register(x, y)
