@@ -55,7 +55,7 @@ def calls(series: int, points: int, folder: Path) -> dict[str, Callable[[], Any]
 
     return {
         "fit": lambda: amtgp.fit(x, matrix, progress=False),
-        "register": lambda: amtgp.register(x, matrix).registered(x),
+        "register, and read all": lambda: amtgp.register(x, matrix).registered(x),
         "save": lambda: result.save(folder / "copy"),
         "load": fresh,
         "predict one series: mean": lambda: fresh().predict(x, 0).mean,
