@@ -27,6 +27,7 @@ class Checkpoint:
 
     def __init__(self, path: storage.FilePath, settings: Settings, seed: int) -> None:
         self.path, self.settings, self.seed, self.due = Path(path), settings, seed, 0.0
+        self.fingerprint = ""  # Worked out once, when the data are first read or written.
         if not self.path.parent.is_dir():
             raise FileNotFoundError(f"cannot write {self.path}: the folder {self.path.parent} does not exist")
 
@@ -38,7 +39,8 @@ class Checkpoint:
         tensors = {name: tensor.to(collection.x.device) for name, tensor in tensors.items()}
         fitted = files.unpack(tensors, self.settings)
         units = _units_of(fitted.collection, schema, collection)
-        if units is None or meta["fingerprint"] != self._fingerprint(fitted.collection):
+        self.fingerprint = self._digest(fitted.collection)
+        if units is None or meta["fingerprint"] != self.fingerprint:
             raise ValueError(f"{self.path} is the checkpoint of other data or settings. Remove it, or use another path")
         sums = Statistics(*(tensors[name] for name in Statistics._fields)) if "precision" in tensors else None
         return units, Training(fitted, tensors["incumbents"], meta["history"], meta["converged"], True, sums)
@@ -48,12 +50,12 @@ class Checkpoint:
         if not state.learnt or not (now or time.monotonic() >= self.due):
             return
         tensors: dict[str, torch.Tensor] = files.pack(state.fitted) | {"incumbents": state.incumbents}
-        fingerprint = self._fingerprint(state.fitted.collection)
-        meta = {"fingerprint": fingerprint, "history": state.history, "converged": state.converged}
+        self.fingerprint = self.fingerprint or self._digest(state.fitted.collection)
+        meta = {"fingerprint": self.fingerprint, "history": state.history, "converged": state.converged}
         storage.write(self.path, KIND, VERSION, tensors | (state.sums._asdict() if state.sums else {}), meta)
         self.due = time.monotonic() + INTERVAL
 
-    def _fingerprint(self, collection: Collection) -> str:
+    def _digest(self, collection: Collection) -> str:
         digest = hashlib.sha256(repr((self.settings, self.seed)).encode())
         for name in ("x", "y", "noise", "counts", "clock", "anchors"):
             digest.update(getattr(collection, name).cpu().numpy().tobytes())
@@ -75,7 +77,8 @@ def _units_of(kept: Collection, schema: Schema, given: Collection) -> Schema | N
 
     stretch = given.x.std() / kept.x.std()
     shift = (given.x - stretch * kept.x).mean()
-    gain = (variation(given.y) / variation(kept.y)).where(variation(kept.y) > TOLERANCE, 1)
+    size = variation(kept.y)
+    gain = (variation(given.y) / size).where(size > TOLERANCE, 1)
     moves = means(given.y - gain[channel] * kept.y, rows, counts)
     pairs = [
         (given.x, shift + stretch * kept.x),
