@@ -1,7 +1,7 @@
 """A mixture of GPs, one for each link and setting of the hyperparameters, conditioned on the target's data."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from fpdgp.panel import Panel, Sites
 LEAST_CHUNK = 256  # Points asked of a source at once, however many data there are.
 ROUNDING = 1e-11  # Of a posterior variance, in standard units.
 JOINT_CHUNK = 64  # Points whose covariance is computed together when many small batches are wanted.
+# A source that is nearly flat at the data can match them by chance, with a gain that is absurd where it is not flat.
+REACH = 2.5  # So a learnt gain holds up to this standardised value, over the root of the weight of no transfer.
+LEAST_WEIGHT = 1e-100  # Of no transfer, which keeps that root and its slope finite.
 
 
 class Discrepancy(Protocol):
@@ -68,18 +71,26 @@ class Prior(NamedTuple):
 
 
 class _Updated(NamedTuple):
-    """Some points given the data. ``joint`` holds the sources' covariances between them and other points."""
+    """Some points given the data.
+
+    ``joint`` holds the sources' covariances between them and other points. ``sites`` holds the sources' means within
+    their reach, and ``beyond`` the rest.
+    """
 
     sites: Sites
     joint: Tensor
     means: Tensor
     variances: Tensor
     projection: Tensor
+    beyond: Tensor
 
 
 @dataclass(frozen=True)
 class Posterior:
-    """The weighted components given the data. It answers in the caller's units, y = centre + scale · f."""
+    """The weighted components given the data. It answers in the caller's units, y = centre + scale · f.
+
+    The part of a source's mean that is past its ``reach`` has a gain of its own, of which the data say nothing.
+    """
 
     prior: Prior
     weights: Tensor
@@ -88,6 +99,23 @@ class Posterior:
     panel: Panel
     centre: Tensor
     scale: Tensor
+    reach: Tensor
+
+    @classmethod
+    def of(
+        cls,
+        prior: Prior,
+        weights: Tensor,
+        conditioned: gaussian.Conditioned,
+        data: Data,
+        panel: Panel,
+        centre: Tensor,
+        scale: Tensor,
+    ) -> Self:
+        """With the reach that these weights allow, which covers the data."""
+        unaided = (weights * (prior.link.variances[:, 1:] == 0).all(1)).sum().clamp_min(LEAST_WEIGHT)
+        seen = torch.nn.functional.pad(data.sites.view.means.abs(), (1, 0)).amax(1, keepdim=True)
+        return cls(prior, weights, conditioned, data, panel, centre, scale, seen.maximum(REACH * unaided.rsqrt()))
 
     @property
     def noise(self) -> Tensor:
@@ -125,11 +153,13 @@ class Posterior:
         weights = self.weights[:, None]
         right_spread = weights * (right.means - self.weights @ right.means)
         right_projection = (weights[..., None] * right.projection).flatten(0, 1)
+        right_beyond = (self.weights @ self.prior.link.variances)[1:, None] * right.beyond
         parts = []
         for chunk in chunks:
-            sites, joint, means, variances, projection = right if shared else self._update(chunk, others)
+            sites, joint, means, variances, projection, beyond = right if shared else self._update(chunk, others)
             mean = self.weights @ means
             covariance = torch.tensordot(self.weights, self.prior.covariance(sites, right.sites, joint), 1)
+            covariance = covariance.addmm(beyond.T, right_beyond)
             covariance = covariance - projection.flatten(0, 1).T @ right_projection + (means - mean).T @ right_spread
             parts.append((mean, self.weights @ (variances + (means - mean).square()), covariance))
         mean, variance, covariance = (torch.cat(values) for values in zip(*parts, strict=True))
@@ -144,9 +174,12 @@ class Posterior:
         sites, joint = self.panel.ask(x, torch.cat([known.x, others]))
         with_data, with_others = joint.tensor_split([len(known.x)], -1)
         means, variances = self.prior.marginals(sites)
+        within = sites.view.means.clamp(-self.reach, self.reach)
+        sites, beyond = Sites(x, sites.view._replace(means=within)), sites.view.means - within
+        variances = variances - 2 * self.prior.link.variances[:, 1:] @ (within * beyond)  # Two independent gains.
         projection = self.conditioned.project(self.prior.covariance(sites, known, with_data).mT)
         variances = (variances - projection.square().sum(-2)).clamp_min(0)
-        return _Updated(sites, with_others, means + self.conditioned.shift(projection), variances, projection)
+        return _Updated(sites, with_others, means + self.conditioned.shift(projection), variances, projection, beyond)
 
     def _split(self, x: Tensor, others: int = 0) -> tuple[Tensor, ...]:
         return x.split(max(LEAST_CHUNK, gaussian.batch_size(len(self.weights) * (len(self.data.y) + others))))

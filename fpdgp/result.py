@@ -114,7 +114,7 @@ class Result:
         with torch.inference_mode(False):  # It is kept, and a later caller may want gradients through it.
             prior, weights = mix(candidates, len(self.data.y))
             conditioned = gaussian.condition(*prior.observe(self.data))
-        return Posterior(prior, weights, conditioned, self.data, self.panel, self.centre, self.scale)
+        return Posterior.of(prior, weights, conditioned, self.data, self.panel, self.centre, self.scale)
 
 
 def _leave_one_out(posterior: Posterior) -> float:

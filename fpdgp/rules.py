@@ -47,7 +47,7 @@ def original(
     data = Data(*panel.ask(x, x), values)
     prior = Prior(Link(0 * one, 0 * one, one[:, :0]), Scaled(Reader(law, x, rough=False), one, one), noise[None])
     conditioned = gaussian.condition(*prior.observe(data))
-    return Posterior(prior, one[0], conditioned, data, panel, 0 * one[0], one[0]), conditioned.log_evidence()[0]
+    return Posterior.of(prior, one[0], conditioned, data, panel, 0 * one[0], one[0]), conditioned.log_evidence()[0]
 
 
 def robust(
@@ -82,7 +82,7 @@ def robust(
     conditioned = gaussian.condition(*prior(grid).observe(data))
     height = grid.log_priors + conditioned.log_evidence()
     evidence = height.logsumexp(0) - len(y) * scale.log()
-    return Posterior(prior(grid), height.softmax(0), conditioned, data, panel, 0 * scale, scale), evidence
+    return Posterior.of(prior(grid), height.softmax(0), conditioned, data, panel, 0 * scale, scale), evidence
 
 
 def _smoothed(law: Law, noise: Tensor, sources: Mapping[str, Source], inputs: Tensor) -> dict[str, Posterior]:

@@ -32,6 +32,32 @@ def test_a_source_of_noise_does_no_harm(wave):
     assert max(ratios) < 1.1
 
 
+def cliff(x):
+    return 1e-4 * np.sin(40 * x) + (x > 0.8)
+
+
+@pytest.mark.parametrize("points", [3, 5, 8])
+def test_a_chance_match_with_a_flat_source_is_not_carried_over_its_cliff(points):
+    x = np.linspace(0, 0.7, points)
+    y = np.cos(5 * x) + 1e3 * cliff(x)
+    far = fpdgp.fit(x, y, source=cliff).predict([0.9])
+    assert abs(far.mean[0]) < 5
+    assert far.variance[0] > 100  # The data cannot rule the cliff out.
+
+
+def test_a_well_supported_source_is_followed_over_its_cliff():
+    x = np.linspace(0, 0.7, 15)
+    assert fpdgp.fit(x, 7 * cliff(x) + 2, source=cliff).predict([0.9]).mean[0] == pytest.approx(9, rel=0.01)
+
+
+def test_marginals_covariances_and_draws_agree_past_a_sources_reach():
+    x, far = np.linspace(0, 0.7, 4), torch.tensor([0.5, 0.85, 0.95], dtype=torch.float64)
+    result = fpdgp.fit(x, np.cos(5 * x), source=lambda x: 0.02 * np.sin(40 * x) + (x > 0.8))
+    prediction, belief = result.predict(far, noise=False), result.belief(far[:, None], far[:, None])
+    assert_allclose(belief.covariance.diagonal(), prediction.variance)
+    assert_allclose(prediction.sample(40_000).T.cov()[1:, 1:], belief.covariance[1:, 1:], rtol=0.1)
+
+
 def test_the_sources_that_matter_are_found_among_others(wave):
     x = np.linspace(0, 10, 20)
     parts = {"slow": lambda x: np.sin(2 * x), "idle": lambda x: np.sin(9 * x), "fast": lambda x: np.cos(5 * x)}
