@@ -16,7 +16,7 @@ END = 4  # with the end of a series counting as so many times the gap beside it.
 # Narrow peaks look like spikes, but come at about one time in many series. So spikes of one sign are signal
 WINDOW = 0.05 * ODD  # if within this share of the time range
 MOST = 0.6  # there is one for this share of the series;
-SOME = 0.25  # or if within twice that window there is an echo for this share,
+SOME = 0.25  # or if within twice that window there is a spike, or else an echo, for this share,
 ECHO = 0.5  # an echo being this share of a spike,
 CHANCE = 0.02  # and chance would bring so many together this rarely,
 MODEST = 15.0 * ODD  # and they go at most so many times as far as a typical series, unlike codes for missing values.
@@ -63,11 +63,14 @@ def _in_channel(x: Tensor, y: Tensor, counts: Tensor) -> Tensor:
     recurring, echoed, half = torch.zeros_like(flags), torch.zeros_like(flags), WINDOW * (x.max() - x.min())
     for side in (y > smooth, y < smooth):
         if (own := flags & side).any():
-            echoes = own | (side & (departure > ECHO * least))
-            like, near = distance[own] < EXCESS * distance[echoes].median(), _near(x[echoes], x[own], 2 * half)
-            chance = x.new_tensor(scipy.special.bdtrc(near.cpu().numpy() - 2, int(echoes.sum()) - 1, 4 * WINDOW))
-            recurring[own] = like & (_near(x[own], x[own], half) >= max(3, MOST * len(counts)))
-            echoed[own] = like & (near >= SOME * len(counts)) & (chance < CHANCE) & (distance[own] < MODEST * reach)
+            echoes, heights = own | (side & (departure > ECHO * least)), distance[own]
+            most = _near(x[own], x[own], half) >= max(3, MOST * len(counts))
+            recurring[own] = most & (heights < EXCESS * distance[echoes].median())
+            for others in (own, echoes):  # Stray echoes can hide a crowd of spikes.
+                near = _near(x[others], x[own], 2 * half)
+                chance = x.new_tensor(scipy.special.bdtrc(near.cpu().numpy() - 2, int(others.sum()) - 1, 4 * WINDOW))
+                like = heights < torch.minimum(EXCESS * distance[others].median(), MODEST * reach)
+                echoed[own] |= like & (near >= SOME * len(counts)) & (chance < CHANCE)
     return torch.stack([flags & ~recurring & ~echoed, recurring])
 
 

@@ -239,6 +239,13 @@ def test_a_narrow_peak_that_only_some_series_catch_is_kept_but_a_code_there_is_n
     assert suspects(*flat(values))[0].sum() == 5
 
 
+def test_slight_spikes_elsewhere_do_not_hide_a_narrow_peak():
+    values = noisy(np.tile(np.sin(4 * X), (12, 1)))
+    values[np.arange(12), [3, 8, 12, 16, 44, 48, 52, 56, 6, 10, 50, 54]] += 0.55
+    values[[0, 3, 4, 7, 9], [29, 30, 31, 30, 32]] += 2
+    assert not suspects(*flat(values))[0].any()
+
+
 def flat(values):
     return torch.tensor(X).repeat(len(values)), torch.tensor(values).flatten(), torch.full((len(values), 1), len(X))
 
