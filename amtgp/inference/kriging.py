@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from amtgp.data.collection import Batch, at_once
 from amtgp.inference.shared import Shared
@@ -35,53 +36,68 @@ class Kriging(NamedTuple):
         known: the points of the batch that are used.
         places: where they are in the flattened batch.
         noise: their noise variances.
-        taps: ``queries x neighbours``, the weights on them.
+        neighbours: ``tiles x window``, entries of ``known``. A tile is some queries that share their window.
+        weights: ``tiles x slots x window``, those of each query on its neighbours.
+        slots: where each query is among all the tiles' slots.
         variance: what is left at each query.
     """
 
     known: Points
     places: Tensor
     noise: Tensor
-    taps: Taps
+    neighbours: Tensor
+    weights: Tensor
+    slots: Tensor
     variance: Tensor
 
     def __call__(self, residuals: Tensor) -> Tensor:
         """From ``... x known`` to ``... x queries``."""
-        spread = self.taps.read(residuals.flatten(0, -2).T.contiguous())
-        return spread.T.reshape(*residuals.shape[:-1], -1)
+        table = residuals.flatten(0, -2).T.contiguous()
+        size = max(1, at_once(WORKSPACE, table) // (self.neighbours.shape[1] * table.shape[1]))
+        parts = zip(self.weights.split(size), self.neighbours.split(size), strict=True)
+        spread = torch.cat([weights @ embedding(neighbours, table) for weights, neighbours in parts])
+        return embedding(self.slots, spread.flatten(0, 1)).T.reshape(*residuals.shape[:-1], -1)
+
+    def matrix(self) -> Tensor:
+        """``queries x known``."""
+        neighbours = self.neighbours[self.slots // self.weights.shape[1]]
+        return Taps(neighbours, self.weights.flatten(0, 1)[self.slots]).dense(len(self.places))
 
 
 def krige(shared: Shared, batch: Batch, queries: Points) -> Kriging:
     """Each query is given a window of points about it. Nearby queries share their window, and so its factorisation."""
     channels, length = batch.x.shape[2:]
-    x, parameters, width = batch.x.flatten(), shared.residual_parameters, min(WINDOW, length)
+    x, width = batch.x.flatten(), min(WINDOW, length)
     noise = (extra_noise(batch) + shared.noise[:, None]).flatten()
     last = (batch.seen.sum(-1).flatten() - width).clamp_min(0)[queries.row]
     first = torch.minimum((_rank(batch, queries) // STRIDE * STRIDE + (STRIDE - width) // 2).clamp_min(0), last)
-    starts, window = (queries.row * length + first).unique(return_inverse=True)
+    starts, slots, depth = _tiles(queries.row * length + first)
     index = starts[:, None] + torch.arange(width, device=x.device)
-    seen, own = batch.seen.flatten()[index], parameters[starts // length % channels]
-    cross = residual_covariance(own[window, None], (queries.x[:, None] - x[index[window]]).abs()) * seen[window]
-    weights, size = torch.zeros_like(cross), at_once(WORKSPACE, x) // width**2
-    for low in range(0, len(starts), size):
-        part = slice(low, low + size)
-        times, real = x[index[part]], seen[part]
-        covariance = residual_covariance(own[part, None, None], (times[:, None] - times[..., None]).abs())
-        covariance = covariance * (real[:, None] & real[..., None]) + noise[index[part]].where(real, 1).diag_embed()
-        asked = ((part.start <= window) & (window < part.stop)).nonzero()[:, 0]
-        weights[asked] = _solve_each(root(covariance), window[asked] - low, cross[asked])
-    variance = (own[window, :NOISE].exp().sum(-1) - (weights * cross).sum(-1)).clamp_min(0)
+    seen, own = batch.seen.flatten()[index], shared.residual_parameters[starts // length % channels, None, None]
+    asked = x.new_zeros(len(starts) * depth).index_put((slots,), queries.x).view(-1, depth, 1)
+    size, weights, variances = max(1, at_once(WORKSPACE, x) // (width * max(width, depth))), [], []
+    for points, real, parameters, at in zip(*(field.split(size) for field in (index, seen, own, asked)), strict=True):
+        times, real = x[points, None].mT, real[:, None]
+        covariance = residual_covariance(parameters, (times - times.mT).abs()) * (real & real.mT)
+        covariance = covariance + noise[points].where(real[:, 0], 1).diag_embed()
+        cross = residual_covariance(parameters, (at - times).abs()) * real
+        weights.append(torch.cholesky_solve(cross.mT, root(covariance)).mT)
+        variances.append(parameters[:, 0, :, :NOISE].exp().sum(-1) - (weights[-1] * cross).sum(-1))
     used, neighbours = index.unique(return_inverse=True)
-    return Kriging(Points(x[used], used // length), used, noise[used], Taps(neighbours[window], weights), variance)
+    known, variance = Points(x[used], used // length), torch.cat(variances).flatten()[slots].clamp_min(0)
+    return Kriging(known, used, noise[used], neighbours, torch.cat(weights), slots, variance)
 
 
-def _solve_each(factors: Tensor, which: Tensor, vectors: Tensor) -> Tensor:
-    """Each row of ``vectors`` against its own Cholesky factor, with the rows that share one solved together."""
-    order, counts = which.argsort(stable=True), which.bincount(minlength=len(factors))
-    column = torch.empty_like(which).scatter_(0, order, torch.arange(len(which), device=which.device))
-    column -= (counts.cumsum(0) - counts)[which]
-    columns = vectors.new_zeros(len(factors), int(counts.max()), vectors.shape[1]).index_put((which, column), vectors)
-    return torch.cholesky_solve(columns.mT, factors).mT[which, column]
+def _tiles(keys: Tensor) -> tuple[Tensor, Tensor, int]:
+    """Equal keys in tiles: the key of each tile, the slot of each entry, and the slots in a tile.
+
+    A key that is far commoner than the others fills several tiles, so that few slots stay empty.
+    """
+    kinds, kind, counts = keys.unique(return_inverse=True, return_counts=True)
+    depth = min(int(counts.max()), 2 * len(keys) // len(kinds))
+    tiles = -(-counts // depth)
+    empty = tiles * depth - counts
+    return kinds.repeat_interleave(tiles), kind.argsort(stable=True).argsort() + (empty.cumsum(0) - empty)[kind], depth
 
 
 def error_covariance(shared: Shared, kriging: Kriging, queries: Points) -> Tensor:
@@ -90,7 +106,7 @@ def error_covariance(shared: Shared, kriging: Kriging, queries: Points) -> Tenso
     parameters = shared.residual_parameters[row % len(shared.residual_parameters), None]
     covariance = residual_covariance(parameters, (x[:, None] - x).abs()) * (row[:, None] == row)
     covariance = covariance + torch.cat([torch.zeros_like(queries.x), kriging.noise]).diag()
-    errors = torch.cat([torch.ones_like(queries.x).diag(), -kriging.taps.dense(len(kriging.places))], 1)
+    errors = torch.cat([torch.ones_like(queries.x).diag(), -kriging.matrix()], 1)
     return errors @ covariance @ errors.T
 
 

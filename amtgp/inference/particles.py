@@ -12,6 +12,7 @@ from amtgp.inference import newton
 from amtgp.inference.kriging import Kriging, Points, error_covariance, krige
 from amtgp.inference.newton import Problem
 from amtgp.inference.shared import Shared
+from amtgp.kernels.spline import Taps
 from amtgp.warps.table import WarpTable
 from fpdgp.prediction import Mixture
 
@@ -105,8 +106,8 @@ class Particles:
     def conditioned(self, table: WarpTable, curves: Tensor, queries: Points, kriging: Kriging) -> tuple[Tensor, Tensor]:
         """Two sets of curves read through some warps, plus the residual that they leave, carried to the queries.
 
-        ``curves`` is ``2 x draws x rows x nodes``: means, which should meet the data, and departures from them,
-        which should vanish there. Also returns the residual's size at the queries.
+        ``curves`` is ``draws x rows x nodes x 3``: means, which should meet the data; departures from them, which
+        should vanish there; and the profile. Also returns the residual's size at the queries.
         """
         values, sizes = self._read(table, curves, queries)
         known, known_sizes = self._read(table, curves, kriging.known)
@@ -118,7 +119,7 @@ class Particles:
         moves = newton.latent_departures(latent_root, latent_normals.expand_as(latent))
         both = torch.einsum("kdgsr,crm->kdgscm", torch.stack([latent, moves]), self.shared.mean)
         both[1] += torch.einsum("dgsr,dcrm->dgscm", latent + moves, wobble)
-        return both.flatten(2, 4)
+        return torch.stack([*both, self.shared.profile.expand_as(both[0])], -1).flatten(1, 3)
 
     @cached_property
     def _curves(self) -> Tensor:
@@ -130,12 +131,11 @@ class Particles:
         return points.row // self.scale[0].numel()
 
     def _read(self, table: WarpTable, curves: Tensor, points: Points) -> tuple[Tensor, Tensor]:
-        shared, nodes = self.shared, len(self.shared.nodes)
-        index, weights = shared.spline.taps(table.each(self._clock(points), points.x))
-        flat = (index + (points.row * nodes)[:, None]).flatten(1).expand(2, -1, -1)
-        values = (curves.flatten(2).gather(-1, flat).unflatten(-1, index.shape[1:]) * weights).sum(-1)
-        profile = (shared.profile.take(index + (points.row % len(shared.profile) * nodes)[:, None]) * weights).sum(-1)
-        return values, profile.exp() * self.scale.flatten()[points.row].sqrt()
+        draws, rows, nodes, _ = curves.shape
+        index, weights = self.shared.spline.taps(table.each(self._clock(points), points.x))
+        firsts = (rows * torch.arange(draws, device=index.device)[:, None] + points.row) * nodes
+        values = Taps(index.add_(firsts.unsqueeze(-1)), weights).read(curves.flatten(0, 2)).movedim(-1, 0)
+        return values[:2], values[2].exp() * self.scale.flatten()[points.row].sqrt()
 
 
 def widened(mixture: Mixture, factor: Tensor, noise: Tensor) -> Mixture:

@@ -83,6 +83,20 @@ def test_kriging_agrees_with_dense_conditioning(result):
     torch.testing.assert_close(error_covariance(shared, kriging, queries), covariance)
 
 
+def test_kriging_answers_each_series_as_if_alone_however_unevenly_they_are_asked(result):
+    shared, batch = result.fitted.shared, result.fitted.collection.batch(torch.arange(4))
+    rows = torch.tensor([2] * 20 + [0, 3, 3, 1] + [2] * 17)
+    queries = Points(torch.linspace(-1.1, 1.1, len(rows)), rows)
+    together = krige(shared, batch, queries)
+    y = batch.y.flatten()[None, together.places]
+    assert len(together.weights) > 4
+    torch.testing.assert_close(together(y), y @ together.matrix().T)
+    for row in range(4):
+        alone = krige(shared, batch, queries.take(rows == row))
+        torch.testing.assert_close(together(y)[:, rows == row], alone(batch.y.flatten()[None, alone.places]))
+        torch.testing.assert_close(together.variance[rows == row], alone.variance)
+
+
 def test_energy_is_the_dense_density_with_the_position_integrated_out(result):
     shared = result.fitted.shared
     centres, shares = torch.cat([shared.centres, 0.98 * shared.centres]), torch.tensor([0.3, 0.7])
