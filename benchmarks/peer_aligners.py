@@ -4,6 +4,10 @@ An aligner takes rows sorted by task and x, and gives each row's time on a commo
 carry times from one series to another through that clock, so they are the same however it is shrunk or bent.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import torch
@@ -19,51 +23,56 @@ def ours(frame: pd.DataFrame, device: str) -> np.ndarray:
     return result.warp(frame.x.to_numpy(), frame.task.to_numpy()).mean
 
 
-def our_points(frame: pd.DataFrame, device: str) -> np.ndarray:
-    """Like the peers, it gives only the best warps, and aligns each group on its own."""
-    clocks = []
-    for series in _by_group(frame):
-        group = pd.concat(series)
-        registration = amtgp.register("x", "y", task="task", data=group, device=device)
-        clocks.append(pd.Series(registration.warp(group.x, group.task), group.index))
-    return pd.concat(clocks).loc[frame.index].to_numpy()
+def each_group(align: Callable[..., list[np.ndarray]]) -> Callable[..., np.ndarray]:
+    """An aligner that is told the groups, from one that gives a clock for each in a list of series."""
+
+    @functools.wraps(align)
+    def aligner(frame: pd.DataFrame, device: str, **options: Any) -> np.ndarray:
+        clocks = [
+            pd.Series(clock, one.index)
+            for series in _by_group(frame)
+            for one, clock in zip(series, align(series, device, **options), strict=True)
+        ]
+        return pd.concat(clocks).loc[frame.index].to_numpy()
+
+    return aligner
 
 
-def elastic(frame: pd.DataFrame, device: str, smoothing: int = 0, **options: object) -> np.ndarray:
+@each_group
+def our_points(series: list[pd.DataFrame], device: str) -> list[np.ndarray]:
+    """Like the peers, it gives only the best warps."""
+    group = pd.concat(series)
+    times = amtgp.register("x", "y", task="task", data=group, device=device).warp(group.x, group.task)
+    return np.split(times, np.cumsum([len(one) for one in series[:-1]]))
+
+
+@each_group
+def elastic(series: list[pd.DataFrame], device: str, smoothing: int = 0, **options: object) -> list[np.ndarray]:
     """fdasrsf needs one grid, so each series is stretched over [0, 1] and resampled at the median length."""
     from fdasrsf import fdawarp, smooth_data
 
-    clocks = []
-    for series in _by_group(frame):
-        grid = np.linspace(0, 1, int(np.median([len(one) for one in series])))
-        shares = [np.interp(one.x, one.x.iloc[[0, -1]], [0, 1]) for one in series]
-        curves = [np.interp(grid, share, one.y) for share, one in zip(shares, series, strict=True)]
-        gammas = [grid]
-        if len(series) > 1:
-            model, cores = fdawarp(smooth_data(np.stack(curves, 1), smoothing), grid), torch.get_num_threads()
-            model.srsf_align(parallel=cores > 1, cores=cores, verbose=False, **options)
-            gammas = model.gam.T
-        for one, share, gamma in zip(series, shares, gammas, strict=True):
-            clocks.append(pd.Series(np.interp(share, gamma, grid), one.index))
-    return pd.concat(clocks).loc[frame.index].to_numpy()
+    grid = np.linspace(0, 1, int(np.median([len(one) for one in series])))
+    shares = [np.interp(one.x, one.x.iloc[[0, -1]], [0, 1]) for one in series]
+    if len(series) == 1:
+        return shares
+    curves = [np.interp(grid, share, one.y) for share, one in zip(shares, series, strict=True)]
+    model, cores = fdawarp(smooth_data(np.stack(curves, 1), smoothing), grid), torch.get_num_threads()
+    model.srsf_align(parallel=cores > 1, cores=cores, verbose=False, **options)
+    return [np.interp(share, gamma, grid) for share, gamma in zip(shares, model.gam.T, strict=True)]
 
 
-def dba(frame: pd.DataFrame, device: str, max_iter: int = 30) -> np.ndarray:
+@each_group
+def dba(series: list[pd.DataFrame], device: str, max_iter: int = 30) -> list[np.ndarray]:
     """The DTW path from each series to tslearn's barycentre."""
     from joblib import Parallel, delayed
     from tslearn.barycenters import dtw_barycenter_averaging
     from tslearn.metrics import dtw_path
 
-    clocks, cores = [], torch.get_num_threads()
-    for series in _by_group(frame):
-        curves = [one.y.to_numpy(copy=True) for one in series]
-        size = int(np.median([len(curve) for curve in curves]))
-        centre = dtw_barycenter_averaging(curves, size, max_iter=max_iter, n_jobs=cores)
-        paths = Parallel(cores, prefer="threads")(delayed(dtw_path)(curve, centre) for curve in curves)
-        clocks += [
-            pd.Series(path_clock(np.array(path)), one.index) for one, (path, _) in zip(series, paths, strict=True)
-        ]
-    return pd.concat(clocks).loc[frame.index].to_numpy()
+    curves, cores = [one.y.to_numpy(copy=True) for one in series], torch.get_num_threads()
+    size = int(np.median([len(curve) for curve in curves]))
+    centre = dtw_barycenter_averaging(curves, size, max_iter=max_iter, n_jobs=cores)
+    paths = Parallel(cores, prefer="threads")(delayed(dtw_path)(curve, centre) for curve in curves)
+    return [path_clock(np.array(path)) for path, _ in paths]
 
 
 def path_clock(path: np.ndarray) -> np.ndarray:

@@ -49,8 +49,8 @@ class Guide(NamedTuple):
     jitter: Tensor
 
     @classmethod
-    def of(cls, lens: Lens, view: View, noise: Tensor) -> "Guide":
-        """``noise`` is the variance of each channel's noise, times the spacing of its points."""
+    def of(cls, lens: Lens, view: View, noise: Tensor) -> tuple["Guide", Pulls]:
+        """That of a view, and its pulls on those series. ``noise`` is each channel's variance times its spacing."""
         mean, count = view.mean(view.curves), view.weights.sum(0)
         gain, errors = _errors(lens, view, mean)
         scatter = view.mean(torch.cat([errors, view.curves[2:] - gain * mean[2:]]).square())
@@ -59,11 +59,15 @@ class Guide(NamedTuple):
         chance, power = lens.blur(torch.stack([scatter[1:] / count.clamp_min(1), mean[1:].square()]), 2)
         trust = (1 - CHANCE * chance / (power + LEAST_VARIANCE)).clamp_min(0) * (1 - 1 / count.clamp_min(1))
         jitter = noise[:, None] / (4 * math.sqrt(math.pi) * lens.scale**3) + TURN_SCATTER * overall[1]
-        return cls(lens, mean, variance + LEAST_VARIANCE, trust, jitter)
+        guide = cls(lens, mean, variance + LEAST_VARIANCE, trust, jitter)
+        return guide, guide._pulls(view, gain, errors)
 
     def pulls(self, view: View) -> Pulls:
         """On the series of a view."""
-        lens, (gain, errors) = self.lens, _errors(self.lens, view, self.mean)
+        return self._pulls(view, *_errors(self.lens, view, self.mean))
+
+    def _pulls(self, view: View, gain: Tensor, errors: Tensor) -> Pulls:
+        lens = self.lens
         rates, share = gain * self.mean[1:], lens.step / (INDEPENDENT * lens.scale)
         weighted = (
             rates * (share * self.trust) * view.weights / self.variance.addcmul(errors, errors, value=1 / FREEDOM)
