@@ -24,8 +24,9 @@ def as_tensor(values: Any, name: str) -> Tensor:
     if array.dtype == object:
         array = np.array(np.where(pd.isna(array), np.nan, array).tolist())
     if array.dtype.kind not in "biuf":
-        kind = "text" if array.dtype.kind in "UST" else f"values of type {array.dtype}"
-        raise TypeError(f"{name} must hold real numbers; got {kind}. Convert it first")
+        text = "text. Convert it first, with pandas.to_datetime if it holds dates"
+        kind = text if array.dtype.kind in "UST" else f"values of type {array.dtype}"
+        raise TypeError(f"{name} must hold real numbers; got {kind}")
     numbers = np.array(array, dtype=np.float64, order="C")
     if np.ma.isMaskedArray(values):
         numbers[np.ma.getmaskarray(values)] = np.nan

@@ -90,7 +90,8 @@ class Learner:
         times, self.rigid = self._first_warps(origin.affine), origin.rigid
         if origin.rigid:
             self.drift_kernel.value[: covariances.STIFFNESS["free"]] = math.log(RIGID)
-        self.spline = Spline(template.even_nodes(self._span(times, 0), self.lengthscale))
+        self.most_nodes = template.most_nodes(batch)
+        self.spline = Spline(template.even_nodes(self._span(times, 0), self.lengthscale, self.most_nodes))
         self.residual = ResidualLearner(blocks, self.spline, self.lengthscale, noise, present=self.settings.residual)
         positions = start.positions_with_trends if origin.trends else start.latent_positions
         latent = positions(batch, times, 1 if origin.one_shape else self._most_factors())[None]
@@ -118,7 +119,7 @@ class Learner:
         number = len(self.history)
         if number in REGRID:
             curves, span = self.shared.shapes @ self.shared.mean, self._span(self.draws.times.mean(0), 0)
-            self.spline = Spline(template.adapted_nodes(self.spline, curves, span, self.lengthscale))
+            self.spline = Spline(template.adapted_nodes(self.spline, curves, span, self.lengthscale, self.most_nodes))
             self.residual.regrid(self.spline)
         if number == GROW and (extra := self._most_factors() - self.draws.latent.shape[-1]) > 0:
             self.draws = factors.grown(self.draws, self._normals(*self.real.shape, extra)[0])

@@ -8,11 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from amtgp.data.collection import Batch
 from amtgp.kernels.spline import Spline
 from fpdgp.gaussian import log_volume, root
 
 NODES = (20, 400)  # The fewest and the most within the data.
 NODES_A_LENGTHSCALE = 3
+CHEAP = 80  # So many nodes are always allowed. Beyond that, only
+NODES_A_GAP = 2.003  # so many between two points of a series (odd, to avoid ties),
+POINTS_A_NODE = 8  # or one for so many points of all the series.
 FAR = (1, 2, 4, 8, 16)  # The nodes beyond each end lie so many steps out.
 FAR_STEP = 0.06  # At least.
 FLAT_DENSITY = 0.08  # Of nodes where the template is straight, relative to where it bends most.
@@ -100,14 +104,21 @@ def solve(statistics: Statistics, prior: Tensor) -> tuple[Template, Tensor, Tens
     return template, factor, statistics.constant + 0.5 * (statistics.shift * mean).sum() - volume
 
 
-def even_nodes(span: Tensor, lengthscale: float) -> Tensor:
-    """Nodes across ``span`` that resolve ``lengthscale``."""
+def most_nodes(batch: Batch) -> int:
+    """As many as the data can resolve. Rough series would ask for many more, at a cost that grows with their cube."""
+    counts = batch.seen.sum(-1)
+    gaps = float((counts.amax((1, 2)) * 2 / batch.extent().diff()[:, 0].clamp_min(FAR_STEP)).mean())
+    return min(max(CHEAP, round(NODES_A_GAP * gaps), int(counts.sum((0, 1)).max()) // POINTS_A_NODE), NODES[1])
+
+
+def even_nodes(span: Tensor, lengthscale: float, most: int) -> Tensor:
+    """Nodes across ``span`` that resolve ``lengthscale``, if ``most`` can."""
     low, high = span.tolist()
-    count = min(max(round(NODES_A_LENGTHSCALE * (high - low) / lengthscale), NODES[0]), NODES[1])
+    count = max(min(round(NODES_A_LENGTHSCALE * (high - low) / lengthscale), most), NODES[0])
     return _with_far(torch.linspace(low, high, count, dtype=span.dtype, device=span.device))
 
 
-def adapted_nodes(spline: Spline, curves: Tensor, span: Tensor, lengthscale: float) -> Tensor:
+def adapted_nodes(spline: Spline, curves: Tensor, span: Tensor, lengthscale: float, most: int) -> Tensor:
     """Nodes across ``span``, closest where any of ``curves`` (``... x nodes``) bends most."""
     low, high = span.tolist()
     grid = torch.linspace(low, high, FINE + 1, dtype=span.dtype, device=span.device)
@@ -118,7 +129,7 @@ def adapted_nodes(spline: Spline, curves: Tensor, span: Tensor, lengthscale: flo
         bends = torch.nn.functional.avg_pool1d(bends[None], 2 * reach + 1, 1, reach, count_include_pad=False)[0]
     density = (bends / bends.max().clamp_min(1e-300)).pow(0.2) + FLAT_DENSITY
     mass = torch.nn.functional.pad(density.cumsum(0), (1, 0))
-    count = min(max(round(mass[-1].item() * step * NODES_A_LENGTHSCALE * 1.3 / lengthscale), NODES[0]), NODES[1])
+    count = max(min(round(mass[-1].item() * step * NODES_A_LENGTHSCALE * 1.3 / lengthscale), most), NODES[0])
     marks = torch.linspace(0, 1, count, dtype=span.dtype, device=span.device) * mass[-1]
     cell = torch.bucketize(marks, mass[1:-1])
     return _with_far(grid[cell] + step * (marks - mass[cell]) / density[cell])

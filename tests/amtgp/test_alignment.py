@@ -250,6 +250,15 @@ def flat(values):
     return torch.tensor(X).repeat(len(values)), torch.tensor(values).flatten(), torch.full((len(values), 1), len(X))
 
 
+def test_short_series_that_share_a_rough_signal_get_it_back_from_a_modest_template():
+    x, signal = np.linspace(0, 1, 50), np.random.default_rng(1).normal(size=50)
+    values = noisy(np.tile(signal, (6, 1)), 0.1)
+    values[0, 20:30] = np.nan
+    result = amtgp.fit(x, values)
+    assert len(result.fitted.shared.nodes) <= 110
+    assert np.sqrt(np.mean((result.predict(x[20:30], 0).mean - signal[20:30]) ** 2)) < 0.25
+
+
 def test_a_spike_in_every_series_is_signal():
     values = noisy(np.tile(np.sin(4 * X), (8, 1)))
     values[:, 30] += 3

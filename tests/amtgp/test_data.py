@@ -188,7 +188,7 @@ def test_awkward_series_give_sound_results(case):
         ((X, X), {"task": ["a", None, "a", "b", "b"]}, ValueError, "missing label"),
         ((X, np.where(Y == 8, np.inf, Y)), {"task": list("abc")}, ValueError, "series 'c'.*infinity"),
         (([0, 1, np.inf], [1, 2, 3]), {"task": list("aab")}, ValueError, "series 'b'.*infinity"),
-        ((["2020-01-01", "2020-01-02"], [1, 2]), {}, TypeError, "text"),
+        ((["2020-01-01", "2020-01-02"], [1, 2]), {}, TypeError, "text.*to_datetime"),
         (("x", "y"), {}, TypeError, "data="),
         (("x", "height"), {"data": LONG}, ValueError, "column named 'height'"),
         ((LONG.x, LONG.y[::-1]), {}, ValueError, "different orders"),
