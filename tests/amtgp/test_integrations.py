@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
 from amtgp.botorch import AlignedGP
-from amtgp.inference import learning
+from amtgp.inference import learning, matching, start
 from amtgp.sklearn import Aligner
 from benchmarks.series import bump, family
 
@@ -67,6 +67,8 @@ def test_alignment_lets_a_simple_classifier_see_a_small_difference():
 
 def test_the_transformer_passes_the_estimator_checks(monkeypatch):
     monkeypatch.setattr(learning, "ROUNDS", (1, 1))  # The checks are of the interface, and fit some sixty times.
+    monkeypatch.setattr(matching, "STEP", 0.3)
+    monkeypatch.setattr(start, "LENGTHSCALES", (0.5, 2.0, 2))
     results = check_estimator(Aligner(stiffness="shift"), on_fail=None, on_skip=None)
     assert [(each["check_name"], each["exception"]) for each in results if each["status"] == "failed"] == []
     assert sum(each["status"] == "passed" for each in results) > 30
