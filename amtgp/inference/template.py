@@ -17,6 +17,7 @@ NODES_A_LENGTHSCALE = 3
 CHEAP = 80  # So many nodes are always allowed. Beyond that, only
 NODES_A_GAP = 2.003  # so many between two points of a series (odd, to avoid ties),
 POINTS_A_NODE = 8  # or one for so many points of all the series.
+BRIEF = 0.06  # The points of a shorter series count as spread over this time.
 FAR = (1, 2, 4, 8, 16)  # The nodes beyond each end lie so many steps out.
 FAR_STEP = 0.06  # At least.
 FLAT_DENSITY = 0.08  # Of nodes where the template is straight, relative to where it bends most.
@@ -107,14 +108,14 @@ def solve(statistics: Statistics, prior: Tensor) -> tuple[Template, Tensor, Tens
 def most_nodes(batch: Batch) -> int:
     """As many as the data can resolve. Rough series would ask for many more, at a cost that grows with their cube."""
     counts = batch.seen.sum(-1)
-    gaps = float((counts.amax((1, 2)) * 2 / batch.extent().diff()[:, 0].clamp_min(FAR_STEP)).mean())
+    gaps = float((counts.amax((1, 2)) * 2 / batch.extent().diff()[:, 0].clamp_min(BRIEF)).mean())
     return min(max(CHEAP, round(NODES_A_GAP * gaps), int(counts.sum((0, 1)).max()) // POINTS_A_NODE), NODES[1])
 
 
 def even_nodes(span: Tensor, lengthscale: float, most: int) -> Tensor:
     """Nodes across ``span`` that resolve ``lengthscale``, if ``most`` can."""
     low, high = span.tolist()
-    count = max(min(round(NODES_A_LENGTHSCALE * (high - low) / lengthscale), most), NODES[0])
+    count = _count(high - low, lengthscale, most)
     return _with_far(torch.linspace(low, high, count, dtype=span.dtype, device=span.device))
 
 
@@ -129,10 +130,14 @@ def adapted_nodes(spline: Spline, curves: Tensor, span: Tensor, lengthscale: flo
         bends = torch.nn.functional.avg_pool1d(bends[None], 2 * reach + 1, 1, reach, count_include_pad=False)[0]
     density = (bends / bends.max().clamp_min(1e-300)).pow(0.2) + FLAT_DENSITY
     mass = torch.nn.functional.pad(density.cumsum(0), (1, 0))
-    count = max(min(round(mass[-1].item() * step * NODES_A_LENGTHSCALE * 1.3 / lengthscale), most), NODES[0])
+    count = _count(1.3 * mass[-1].item() * step, lengthscale, most)
     marks = torch.linspace(0, 1, count, dtype=span.dtype, device=span.device) * mass[-1]
     cell = torch.bucketize(marks, mass[1:-1])
     return _with_far(grid[cell] + step * (marks - mass[cell]) / density[cell])
+
+
+def _count(length: float, lengthscale: float, most: int) -> int:
+    return max(min(round(NODES_A_LENGTHSCALE * length / lengthscale), most), NODES[0])
 
 
 def _with_far(nodes: Tensor) -> Tensor:
