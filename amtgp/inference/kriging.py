@@ -15,6 +15,7 @@ from fpdgp.gaussian import root
 
 WINDOW = 160  # Neighbouring points on which a query is conditioned; shorter series are used whole.
 STRIDE = 32  # Between windows.
+DEEPEST = 512  # Queries in a tile, at most: a long gap would otherwise pad every other tile to its size.
 WORKSPACE = 2**17  # Matrix entries at once.
 
 
@@ -94,7 +95,7 @@ def _tiles(keys: Tensor) -> tuple[Tensor, Tensor, int]:
     A key that is far commoner than the others fills several tiles, so that few slots stay empty.
     """
     kinds, kind, counts = keys.unique(return_inverse=True, return_counts=True)
-    depth = min(int(counts.max()), 2 * len(keys) // len(kinds))
+    depth = min(int(counts.max()), 2 * len(keys) // len(kinds), DEEPEST)
     tiles = -(-counts // depth)
     empty = tiles * depth - counts
     return kinds.repeat_interleave(tiles), kind.argsort(stable=True).argsort() + (empty.cumsum(0) - empty)[kind], depth
